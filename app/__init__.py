@@ -1,0 +1,1 @@
+"""The workbench and the command line: thin layers over the search and the store."""

@@ -1,0 +1,1 @@
+"""Workloads, recorded calls, the tape, candidates, verification and export."""

@@ -1,0 +1,99 @@
+"""Real calls, and the modules that took them, as they travel between workers."""
+
+import copy
+import threading
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+T = TypeVar("T")
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def into(self, function: Callable[..., T], *first: Any) -> T:
+        return function(*first, *self.args, **self.kwargs)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One of a target's modules, with its calls as they were before each ran."""
+
+    module: nn.Module
+    calls: tuple[Call, ...]
+    """The ones to time; the first is the most typical."""
+    unseen: tuple[Call, ...] = ()
+    """Calls at sizes that the workload never named, for checking only. Empty unless sizes are free."""
+
+
+def tensors(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every tensor in a value with its path, such as `[0].layers[2].keys`, inside plain objects such as caches too."""
+    seen = set() if seen is None else seen
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif id(value) in seen or isinstance(value, _OPAQUE):
+        return
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from tensors(item, f"{path}[{key!r}]", seen | {id(value)})
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from tensors(item, f"{path}[{index}]", seen | {id(value)})
+    else:
+        for name in [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]:
+            yield from tensors(getattr(value, name, None), f"{path}.{name}", seen | {id(value)})
+
+
+def clone(value: T, convert: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> T:
+    """A deep copy in which views keep their strides and offsets, and shared storage stays shared.
+
+    `convert` gets each storage once, as a flat tensor, and returns its copy: moved, cast or refilled.
+    """
+    storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    memo: dict[int, Any] = {}
+    for _, tensor in tensors(value):
+        storage = tensor.untyped_storage()
+        if (key := (storage._cdata, tensor.dtype)) not in storages:
+            flat = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+            storages[key] = convert(flat)
+        view = storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        memo.setdefault(id(tensor), nn.Parameter(view, tensor.requires_grad) if type(tensor) is nn.Parameter else view)
+    return copy.deepcopy(value, memo)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Also takes what models often hold and pickle refuses."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _LOCKS:
+            return _new_lock, (type(value).__name__ == "RLock",)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+
+def _new_lock(reentrant: bool) -> object:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def save(value: object, file: str | Path) -> None:
+    pickling = types.ModuleType("pickling")
+    pickling.__dict__.update(Pickler=Pickler)
+    torch.save(value, file, pickle_module=pickling, pickle_protocol=4)
+
+
+def load(file: str | Path) -> Any:
+    """Opens what `save` wrote. It unpickles, so never give it a file that a candidate could have written."""
+    return torch.load(file, weights_only=False)

@@ -1,0 +1,128 @@
+"""A model, its inputs and how it is called, loaded from the user's file."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from kernelgrove.core.errors import BadInput
+from kernelgrove.core.recording import Call, clone
+
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    calls: tuple[Call, ...]
+    """`get_inputs()`, which is the one that is timed, and then `get_samples()`."""
+    run: Callable[..., Any] | None = None
+    unseen: tuple[Call, ...] = ()
+    """Inputs at other sizes along the free dimensions, for checking only."""
+
+    def __call__(self, call: Call) -> Any:
+        with torch.no_grad():
+            return call.into(self.run, self.model) if self.run else call.into(self.model)
+
+
+def load_workload(file: Path, device: str, seed: int = 0) -> Workload:
+    """Builds the model and its inputs on the device, and proves that they run."""
+    seed_everything(seed)
+    module = import_file(file)
+    seed_everything(seed)
+    with blaming(file, "building the model"):
+        model = _build(module)
+    with blaming(file, "making the inputs"):
+        given = [_function(module, "get_inputs")(), *getattr(module, "get_samples", list)()]
+    with blaming(file, f"moving the model to {device}"):
+        calls = tuple(clone(as_call(inputs), lambda flat: flat.to(device, copy=True)) for inputs in given)
+        workload = Workload(model.to(device).eval(), calls, getattr(module, "run", None))
+    for index, call in enumerate(calls):
+        with blaming(file, "running the model on " + (f"get_samples()[{index - 1}]" if index else "get_inputs()")):
+            workload(clone(call))
+    return workload
+
+
+def as_call(inputs: Any) -> Call:
+    if isinstance(inputs, Mapping):
+        return Call(kwargs=dict(inputs))
+    if inputs is None:
+        raise BadInput("get_inputs() returned None. Return a list of arguments, or a dict of keywords.")
+    return Call(tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,))
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def import_file(file: Path) -> ModuleType:
+    """Imports a file as its own project would, so that absolute and relative imports from there both work."""
+    project = next((p for p in file.parents if any((p / mark).exists() for mark in _PROJECT_MARKS)), file.parent)
+    top = file.parent
+    while (top / "__init__.py").exists():
+        top = top.parent
+    folders = [top, project, project / "src", file.parent]
+    sys.path[:0] = dict.fromkeys(str(folder) for folder in folders if folder.is_dir())
+    name = ".".join(file.relative_to(top).with_suffix("").parts)
+    with blaming(file, "importing it"), _own_arguments(file):
+        if "." not in file.stem and name not in sys.modules and file.suffix == ".py":
+            return importlib.import_module(name)
+        # No import statement can reach this file, so its classes will be pickled by value.
+        loader = importlib.machinery.SourceFileLoader("__main__workload", str(file))
+        module = ModuleType(loader.name)
+        module.__file__ = str(file)
+        loader.exec_module(module)
+        return module
+
+
+@contextmanager
+def blaming(file: Path, doing: str) -> Iterator[None]:
+    """Turns whatever the user's code raises into a short message with the line at fault."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == file]
+        where = f"{file.name}, line {lines[-1].lineno}" if lines else file.name
+        raise BadInput(f"{where}: {doing} raised {type(error).__name__}: {str(error)[:500]}") from error
+
+
+@contextmanager
+def _own_arguments(file: Path) -> Iterator[None]:
+    ours, sys.argv = sys.argv, [str(file)]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
+def _build(module: ModuleType) -> nn.Module:
+    if not hasattr(module, "get_model") and hasattr(module, "Model"):  # KernelBench's form.
+        model = module.Model(*getattr(module, "get_init_inputs", list)())
+    else:
+        model = _function(module, "get_model")()
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"get_model() returned {type(model).__name__}. Return a torch.nn.Module.")
+    return model
+
+
+def _function(module: ModuleType, name: str) -> Callable[[], Any]:
+    if not callable(function := getattr(module, name, None)):
+        file = Path(str(module.__file__)).name
+        raise BadInput(f"{file} does not define {name}(). A workload file needs get_model() and get_inputs().")
+    return function

@@ -1,0 +1,1 @@
+"""Run something and measure it."""

@@ -1,0 +1,1 @@
+"""Kernelgrove makes an unmodified PyTorch model faster."""

@@ -1,0 +1,1 @@
+"""Runs on disk: SQLite tables, and large files by content hash."""
