@@ -1,0 +1,5 @@
+"""The C++ kernel behind RMSNorm and LayerNorm."""
+
+from ._cpp import build
+
+kernel = build(__file__)
