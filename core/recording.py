@@ -36,6 +36,8 @@ class Recording:
     """The ones to time; the first is the most typical."""
     unseen: tuple[Call, ...] = ()
     """Calls at sizes that the workload never named, for checking only. Empty unless sizes are free."""
+    indices: tuple[str, ...] = ()
+    """Integer attributes that differ between the target's modules, such as `self_attn.layer_idx`."""
 
 
 def tensors(value: Any, path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,9 +6,9 @@ import importlib.util
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,8 +17,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from kernelgrove.core import hubs, names
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.recording import Call, clone
+from kernelgrove.core.resize import resized_calls
 
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
@@ -37,22 +39,40 @@ class Workload:
             return call.into(self.run, self.model) if self.run else call.into(self.model)
 
 
-def load_workload(file: Path, device: str, seed: int = 0) -> Workload:
+def load_workload(name: str | Path, device: str, seed: int = 0, free: Sequence[str] = ()) -> Workload:
     """Builds the model and its inputs on the device, and proves that they run."""
     seed_everything(seed)
+    file = names.DEMOS.get(str(name), Path(name))
+    if hub := names.hub_and_name(str(name)):
+        with blaming(file, f"loading {name}"):
+            (model, given), run = hubs.build(*hub, device), None
+    else:
+        model, given, run = _read(file, seed)
+    with blaming(file, f"moving the model to {device}"):
+        calls = tuple(clone(as_call(inputs), lambda flat: flat.to(device, copy=True)) for inputs in given)
+        workload = Workload(model.to(device).eval(), calls, run)
+    for index, call in enumerate(calls):
+        with blaming(file, "running the model on " + (f"get_samples()[{index - 1}]" if index else "get_inputs()")):
+            workload(clone(call))
+    return replace(workload, unseen=tuple(call for call in resized_calls(calls, free) if _runs(workload, call)))
+
+
+def _read(file: Path, seed: int) -> tuple[nn.Module, list[Any], Callable[..., Any] | None]:
     module = import_file(file)
     seed_everything(seed)
     with blaming(file, "building the model"):
         model = _build(module)
     with blaming(file, "making the inputs"):
         given = [_function(module, "get_inputs")(), *getattr(module, "get_samples", list)()]
-    with blaming(file, f"moving the model to {device}"):
-        calls = tuple(clone(as_call(inputs), lambda flat: flat.to(device, copy=True)) for inputs in given)
-        workload = Workload(model.to(device).eval(), calls, getattr(module, "run", None))
-    for index, call in enumerate(calls):
-        with blaming(file, "running the model on " + (f"get_samples()[{index - 1}]" if index else "get_inputs()")):
-            workload(clone(call))
-    return workload
+    return model, given, getattr(module, "run", None)
+
+
+def _runs(workload: Workload, call: Call) -> bool:
+    try:
+        workload(clone(call))
+    except Exception:  # The model is entitled to refuse a size that we made up.
+        return False
+    return True
 
 
 def as_call(inputs: Any) -> Call:

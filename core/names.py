@@ -1,0 +1,28 @@
+"""How a user names a workload: by its file, as the demo, or as a model of a hub or a library."""
+
+from pathlib import Path
+
+from kernelgrove.assets import ASSETS
+from kernelgrove.core.errors import BadInput
+
+DEMOS = {file.stem: file for file in sorted((ASSETS / "workloads").glob("*.py"))}
+HUBS = ("hf", "timm", "torchvision")
+LARGEST_FILE = 10_000_000
+
+
+def hub_and_name(workload: str) -> tuple[str, str] | None:
+    hub, _, name = workload.partition(":")
+    return (hub, name) if hub in HUBS and name else None
+
+
+def resolve(workload: str) -> str:
+    """The name as a run stores it, which means the same in any folder. Raises BadInput."""
+    if workload in DEMOS or hub_and_name(workload):
+        return workload
+    file = Path(workload).expanduser().absolute()
+    if not file.is_file():
+        problem = "is a folder" if file.is_dir() else "does not exist"
+        raise BadInput(f"{file} {problem}. Give a workload file, `demo`, `hf:ID`, `timm:NAME` or `torchvision:NAME`.")
+    if file.stat().st_size > LARGEST_FILE:
+        raise BadInput(f"{file} is over {LARGEST_FILE // 10**6} MB. Give the Python file that builds the model.")
+    return str(file.parent.resolve() / file.name)

@@ -1,0 +1,71 @@
+"""A target in words, for people and prompts: its code, and the kinds of its weights and arguments. Never values."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from kernelgrove.core.recording import Recording, tensors
+from kernelgrove.core.runtime._facts import Survey
+
+_MOST_CHARACTERS = 40_000
+
+
+def source_of(module: nn.Module) -> str:
+    """Its `forward`, then those of its submodules and the functions that they call, torch's own left out."""
+    own = inspect.unwrap(type(module).forward)
+    blocks: dict[str, None] = {}
+    forwards = [inspect.unwrap(type(part).forward) for part in module.modules()]
+    for function in [*forwards, *Survey(module).code.functions]:
+        is_torch = str(getattr(function, "__module__", "")).startswith("torch.")
+        with suppress(OSError, TypeError):  # Code that was typed at a prompt has no source.
+            if function is own or not is_torch:
+                title = "" if function is own else f"# {function.__qualname__}\n"
+                blocks[title + textwrap.dedent(inspect.getsource(function))] = None
+    kept, length = [], 0
+    for block in blocks:
+        if (length := length + len(block)) <= _MOST_CHARACTERS or not kept:
+            kept.append(block)
+    return "\n\n".join(kept) or f"# The source of {type(module).__name__}.forward is not available.\n"
+
+
+def outline_of(recording: Recording) -> str:
+    module = recording.module
+    lines = [repr(module), "", "Weights and buffers:"]
+    lines += [f"  self.{name}: {_tensor(t)}" for name, t in (*module.named_parameters(), *module.named_buffers())]
+    lines += ["Attributes:"]
+    for name, item in Survey(module).values.items():
+        if name in recording.indices:
+            lines.append(f"  self.{name}: an int that differs between the modules")
+        elif not name.endswith("training"):
+            lines.append(f"  self.{name} = {item!r}")
+    names = list(inspect.signature(module.forward).parameters)
+    for number, call in enumerate(recording.calls, 1):
+        lines.append(f"Call {number}:")
+        for at, item in enumerate(call.args):
+            lines += _argument(f"{names[at] if at < len(names) else 'argument'} (positional)", item)
+        for name, item in call.kwargs.items():
+            lines += _argument(name, item)
+    if recording.unseen:
+        shapes = [[list(t.shape) for _, t in tensors(call)][:1] for call in recording.unseen]
+        lines.append(f"Sizes are free. The first tensor is also checked at {[s[0] for s in shapes if s]}.")
+    return "\n".join(lines)
+
+
+def _argument(name: str, item: Any) -> Iterator[str]:
+    if item is None or isinstance(item, bool | int | float | str):
+        yield f"  {name} = {item!r}"
+    elif isinstance(item, torch.Tensor):
+        yield f"  {name}: {_tensor(item)}"
+    else:
+        yield f"  {name}: a {type(item).__name__}"
+        yield from [f"    {path}: {_tensor(tensor)}" for path, tensor in tensors(item)][:8]
+
+
+def _tensor(tensor: torch.Tensor) -> str:
+    strides = "" if tensor.is_contiguous() else f", strides {list(tensor.stride())}"
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}{strides}"

@@ -1,0 +1,134 @@
+"""Runs a module's recorded calls under the recorder, and makes one tape of them."""
+
+import inspect
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from kernelgrove.core.recording import Call, Recording, clone
+from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, notes
+from kernelgrove.core.tape.recorder import Recorder
+from kernelgrove.core.tape.sizes import resolve_sizes
+from kernelgrove.core.tape.spelling import is_literal
+from kernelgrove.core.tape.stand_ins import Spy, map_leaves
+from kernelgrove.core.tape.tidy import tidy
+
+
+def record(recording: Recording) -> Tape:
+    """The tape of the first call. The others show which sizes are free. Raises `Untapeable`."""
+    first, *others = (*recording.calls, *recording.unseen)
+    tape = _record_call(recording, first)
+    resolve_sizes(tape, (_record_call(recording, call) for call in others))
+    tidy(tape)
+    return tape
+
+
+def _record_call(recording: Recording, call: Call) -> Tape:
+    module = recording.module
+    recorder = Recorder(Tape(module, inspect.signature(module.forward)))
+    watched = _bind_call(recorder, clone(call))
+    with _watching(recorder, recording.indices):
+        before, random_state = _outline(module, watched), _random_state()
+        try:
+            with torch.no_grad(), recorder:
+                result = watched.into(module.forward)
+        except Exception as error:
+            raise recorder.refusal or Untapeable(f"it cannot run on the tape: {error}") from error
+        if recorder.refusal:
+            raise recorder.refusal
+        if _outline(module, watched) != before:
+            raise Untapeable("it changes its own attributes, or a container that it is given")
+        if _random_state() != random_state:
+            raise Untapeable("it draws random numbers")
+        recorder.step("output", "output", (result,))
+    return recorder.tape
+
+
+def _bind_call(recorder: Recorder, call: Call) -> Call:
+    """Puts the arguments on the tape under the names of their parameters."""
+    signature = recorder.tape.signature
+    given: dict[Any, Any] = dict(enumerate(call.args)) | call.kwargs
+    try:
+        places = signature.bind(*range(len(call.args)), **{key: key for key in call.kwargs}).arguments
+    except TypeError as error:
+        raise Untapeable("a decorator changes its arguments") from error
+    for name, place in places.items():
+        parameter = recorder.step("placeholder", name)
+        if isinstance(place, tuple | dict):  # *args or **kwargs
+            for key, slot in enumerate(place) if isinstance(place, tuple) else place.items():
+                given[slot] = _bind_item(recorder, parameter, key, given[slot])
+        else:
+            given[place] = _bind_argument(recorder, parameter, given[place])
+    return Call(tuple(given[i] for i in range(len(call.args))), {key: given[key] for key in call.kwargs})
+
+
+def _bind_item(recorder: Recorder, container: Node, key: Any, item: Any) -> Any:
+    return _bind_argument(recorder, recorder.step("call_function", operator.getitem, (container, key)), item)
+
+
+def _bind_argument(recorder: Recorder, node: Node, real: Any) -> Any:
+    notes(node).value = real
+    if is_literal(real):
+        return real
+    if type(real) is dict:
+        return {key: _bind_item(recorder, node, key, item) for key, item in real.items()}
+    if type(real) in (tuple, list, torch.Size):
+        return type(real)(_bind_item(recorder, node, index, item) for index, item in enumerate(real))
+    if not isinstance(real, torch.Tensor):
+        return Spy(recorder, node)
+    if id(real) in recorder.known:  # One tensor under two names: the tape cannot tell which is meant.
+        recorder.guard(operator.is_, node, real)
+        return real
+    return recorder.bind(node, real)
+
+
+@contextmanager
+def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
+    """Puts the weights and indices on the tape, and follows calls of submodules."""
+    root = recorder.tape.module
+    with ExitStack() as undo:
+        for path, module in root.named_modules(remove_duplicate=False):
+            if path and (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+                raise Untapeable(f"`{path}` has hooks")
+            for key, item in (module._parameters | module._buffers | vars(module)).items():
+                name = f"{path}.{key}".lstrip(".")
+                if isinstance(item, torch.Tensor):
+                    _bind_argument(recorder, recorder.step("get_attr", name), item)
+                elif name in indices:
+                    undo.callback(vars(module).__setitem__, key, item)
+                    vars(module)[key] = recorder.bind(recorder.step("get_attr", name), item)
+        for path, module in list(root.named_modules())[1:]:
+            undo.enter_context(module.register_forward_pre_hook(partial(_enter, recorder, path), with_kwargs=True))
+            undo.enter_context(module.register_forward_hook(partial(_leave, recorder)))
+        yield
+
+
+def _enter(recorder: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    scope = Scope(path, (), {}, touched=True)
+    with suppress(Untapeable):
+        scope = Scope(path, recorder.nodes(args), recorder.nodes(kwargs))
+    recorder.scopes.append(scope)
+
+
+def _leave(recorder: Recorder, module: nn.Module, args: Any, result: Any) -> None:
+    scope = recorder.scopes.pop()
+    try:
+        scope.result = recorder.nodes(result)
+    except Untapeable:
+        scope.touched = True
+
+
+def _outline(root: nn.Module, call: Call) -> Any:
+    """The identity of everything that the module and the call hold, through lists and dicts."""
+    return map_leaves([call.args, call.kwargs, *(dict(vars(module)) for module in root.modules())], id)
+
+
+def _random_state() -> list[bytes]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [state.numpy().tobytes() for state in states]

@@ -1,0 +1,91 @@
+"""Sorts a model's calls into groups that one candidate can serve: like modules, called in the same way."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from kernelgrove.core.guards import call_kind
+from kernelgrove.core.recording import Call
+from kernelgrove.core.runtime._facts import module_facts
+from kernelgrove.core.workload import Workload
+from kernelgrove.profiling.observe import watch
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(eq=False)
+class Group:
+    kind: Hashable
+    shapes: Shapes
+    """Of the first call."""
+    times: dict[str, list[float]] = field(default_factory=dict)
+    """Of each call, by module."""
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self.times)
+
+    @property
+    def calls(self) -> int:
+        return sum(map(len, self.times.values()))
+
+    @property
+    def ms(self) -> float:
+        return sum(map(sum, self.times.values()))
+
+    def distance(self, call: Call) -> int:
+        """In how many places it and the call disagree on a size of 1. That tells a decoding step from a prompt."""
+        return sum(a != b for a, b in zip(_ones(self.shapes), _ones(shapes_of(call)), strict=True))
+
+
+def shapes_of(call: Call) -> Shapes:
+    leaves = tree_leaves((call.args, sorted(call.kwargs.items())))
+    return tuple(tuple(leaf.shape) for leaf in leaves if isinstance(leaf, torch.Tensor))
+
+
+def find_groups(workload: Workload, times: Mapping[str, list[float]]) -> list[Group]:
+    modules = dict(workload.model.named_modules())
+    ways: dict[tuple[str, Hashable, Any], Group] = {}
+    counts: dict[str, int] = defaultdict(int)
+
+    def note(path: str, call: Call) -> None:
+        kind, shapes = call_kind(modules[path], call), shapes_of(call)
+        way = ways.setdefault((path, kind, _ones(shapes)), Group(kind, shapes, {path: []}))
+        way.times[path].append(sum(times.get(path, [])[counts[path] : counts[path] + 1]))
+        counts[path] += 1
+
+    watch(workload, workload.calls[0], note)
+    families = _families({path: modules[path] for path in counts})
+    groups: dict[Hashable, Group] = {}
+    for (path, kind, _), way in ways.items():
+        groups.setdefault((families[path], kind, way.shapes), Group(kind, way.shapes)).times.update(way.times)
+    return list(groups.values())
+
+
+def _families(modules: Mapping[str, nn.Module]) -> dict[str, Hashable]:
+    """Modules are alike if their facts differ only in indices: integers that no two of their class share."""
+    by_class: dict[type, dict[str, dict[str, Any]]] = defaultdict(dict)
+    for path, module in modules.items():
+        by_class[type(module)][path] = module_facts(module)
+    families: dict[str, Hashable] = {}
+    for members in by_class.values():
+        names = {name for facts in members.values() for name, fact in facts.items() if type(fact) is int}
+        indices = {name for name in names if len({facts.get(name) for facts in members.values()}) == len(members)}
+        for path, facts in members.items():
+            families[path] = frozenset(item for item in facts.items() if not _is_index(item[0], indices, modules[path]))
+    return families
+
+
+def _is_index(name: str, distinct: set[str], module: nn.Module) -> bool:
+    """Only a module's own attribute can be one: the tape cannot follow a field of its config."""
+    owner = name.rpartition(".")[0]
+    return name in distinct and owner in dict(module.named_modules())
+
+
+def _ones(shapes: Shapes) -> tuple[bool, ...]:
+    return tuple(size == 1 for shape in shapes for size in shape)

@@ -1,0 +1,42 @@
+"""One module for each entry. It has a `TITLE`, a `STAGE` that orders it, and `rewrite`; its docstring is the reason."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch.fx import Node
+
+from kernelgrove.core.tape.graph import Kernel, Tape, is_tensor, notes, value
+
+Language = Literal["triton", "cpp"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    title: str
+    reason: str
+    rewrite: Callable[[Tape, Language], None]
+
+
+def all_entries() -> list[Entry]:
+    names = [found.name for found in pkgutil.iter_modules(__path__) if not found.name.startswith("_")]
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+    return [
+        Entry(name, module.TITLE, " ".join(str(inspect.getdoc(module)).split()), module.rewrite)
+        for name, module in sorted(modules.items(), key=lambda item: item[1].STAGE)
+    ]
+
+
+def kernel(language: Language, module: str, name: str = "") -> Kernel:
+    return Kernel(f"{module}_cpu" if language == "cpp" else module, name or module)
+
+
+def fits_kernel(*nodes: Node) -> bool:
+    """Whether these are tensors that kernels take, and that may be read at another point of the tape."""
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    return all(is_tensor(node) and value(node).dtype in dtypes and not notes(node).mutated for node in nodes)

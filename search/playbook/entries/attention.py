@@ -1,0 +1,50 @@
+"""Attention that is written out becomes one fused call, which never stores the scores or their softmax."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Node
+
+from kernelgrove.core.tape.graph import CASTS, Tape, notes, only_user, op, users, value
+from kernelgrove.search.playbook.entries import Language, fits_kernel
+from kernelgrove.search.playbook.entries._scores import Scores, build_mask, parse_scores, product_operands
+from kernelgrove.search.playbook.entries.softmax import find_softmaxes
+
+TITLE = "Fuse attention"
+STAGE = 10
+
+
+def rewrite(tape: Tape, language: Language) -> None:
+    for softmax in find_softmaxes(tape):
+        weights, steps = softmax.output, list(softmax.steps)
+        while (output := only_user(weights)) and op(output) in {*CASTS, "contiguous"}:
+            weights, steps = output, [*steps, output]
+        if output is None or not set(users(softmax.source)) <= set(steps):
+            continue
+        operands, scores = product_operands(tape, output), parse_scores(tape, softmax.source)
+        if operands and scores and operands[0] is weights and _fits(scores, operands[1], output, weights):
+            _replace(tape, scores, operands[1], output, steps)
+
+
+def _fits(scores: Scores, v: Node, output: Node, weights: Node) -> bool:
+    tensors = [value(node) for node in (scores.q, scores.k, v, output)]
+    agree = len({(t.dtype, t.shape[:-2]) for t in tensors}) == 1 and tensors[0].ndim in (3, 4)
+    unbroadcast = value(scores.steps[-1]).shape == value(weights).shape
+    return agree and unbroadcast and fits_kernel(scores.q, scores.k, v, output, *scores.steps)
+
+
+def _replace(tape: Tape, scores: Scores, v: Node, output: Node, steps: list[Node]) -> None:
+    options: dict[str, Any] = {}
+    if scores.masks:
+        if (mask := build_mask(tape, scores, output)) is None:
+            return
+        options["attn_mask"] = mask
+    if abs(scores.scale * value(scores.q).shape[-1] ** 0.5 - 1) > 1e-9:
+        options["scale"] = scores.scale
+    inputs, has_heads = [scores.q, scores.k, v], value(output).ndim == 4
+    if not has_heads:  # The fused kernels want four dimensions.
+        inputs = [tape.add(output, "unsqueeze", node, 0) for node in inputs]
+    like = output if has_heads else value(output)[None]
+    call = tape.add(output, F.scaled_dot_product_attention, *inputs, like=like, **options)
+    notes(call).restrided, notes(call).name = True, notes(output).name or "attended"
+    tape.replace(output, call if has_heads else tape.item(output, call, 0, output), [*steps, *scores.steps])

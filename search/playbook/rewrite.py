@@ -1,0 +1,41 @@
+"""Applies entries to a target's tape, and prints the result. It runs in a worker."""
+
+from collections.abc import Collection
+
+from kernelgrove.core import recording
+from kernelgrove.core.export.formatting import formatted
+from kernelgrove.core.recording import Recording
+from kernelgrove.core.tape.graph import Untapeable
+from kernelgrove.core.tape.printer import print_tape
+from kernelgrove.core.tape.record import record
+from kernelgrove.core.tape.tidy import keep_layouts
+from kernelgrove.core.types import Edit
+from kernelgrove.search.playbook import library
+from kernelgrove.search.playbook.entries import Language, all_entries
+
+
+def rewrite(recorded: Recording, language: Language, recipe: Collection[str] | None = None) -> Edit | None:
+    """The edit that the named entries make, or all of them. Its recipe holds those that matched."""
+    tape, matched = record(recorded), []
+    for entry in all_entries():
+        if recipe is None or entry.name in recipe:
+            before = tape.rewrites
+            entry.rewrite(tape, language)
+            tape.prune()
+            matched += [entry] * (tape.rewrites > before)
+    if not matched:
+        return None
+    keep_layouts(tape)
+    title = "; ".join([matched[0].title, *(entry.title[0].lower() + entry.title[1:] for entry in matched[1:])])
+    summary = f"Stands in for {type(recorded.module).__name__}.forward. {title}."
+    source = print_tape(tape, summary, lambda kernel: list(library.knobs(kernel.module, kernel.name)))
+    reason = "\n".join(entry.reason for entry in matched)
+    candidate = library.with_kernels(formatted(source))
+    return Edit(candidate, "playbook", title, reason, tuple(entry.name for entry in matched))
+
+
+def rewrite_file(file: str, language: Language, recipe: tuple[str, ...] | None) -> Edit | None:
+    try:
+        return rewrite(recording.load(file), language, recipe)
+    except Untapeable:
+        return None
