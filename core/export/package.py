@@ -1,0 +1,73 @@
+"""The exported package: one module for each target, their kernels, their guards and the runtime."""
+
+import functools
+import json
+import keyword
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+from kernelgrove.core.candidate import Candidate
+from kernelgrove.core.errors import BadInput
+from kernelgrove.core.export.folder import check_destination, write_package
+from kernelgrove.core.export.templates import render
+from kernelgrove.core.types import Finish, Target
+
+__all__ = ["check_destination", "module_name", "render_package", "write_package"]
+
+_TAKEN = ("apply", "remove", "stats", "kernels", "benchmark", "workload", "partial", "nn", "test_model")
+_KERNELS_INIT = '"""The kernels that the modules beside this folder launch."""\n'
+_RUNTIME_IMPORT = re.compile(r"^from \.(_\w+) import", re.MULTILINE)
+_PLAIN = Finish()
+
+
+def render_package(winners: Sequence[tuple[Target, Candidate]], finish: Finish = _PLAIN) -> dict[str, str]:
+    """Relative path to text. A candidate's files go in exactly as they are."""
+    package: dict[str, str] = {}
+    guards = {}
+    for target, candidate in winners:
+        if (name := module_name(target)) in guards:
+            raise BadInput(f"Two winners are for the target {target.name}.")
+        guards[name] = json.loads(json.dumps({"paths": target.paths, **target.guards}))
+        package |= _place(name, candidate, package)
+    package["__init__.py"] = render("__init__.py", names=list(guards), finish=finish)
+    if guards:
+        package["_guards.py"] = render("_guards.py", guards=guards)
+    return package | _runtime_for(package["__init__.py"])
+
+
+def module_name(target: Target) -> str:
+    """The target's name in the package, and in `stats`."""
+    name = target.name
+    if not name.isidentifier():
+        raise BadInput(f"The target's name {name!r} is not a Python name.")
+    return f"fast_{name.lstrip('_')}" if name in _TAKEN or name.startswith("_") or keyword.iskeyword(name) else name
+
+
+def _place(name: str, candidate: Candidate, package: dict[str, str]) -> dict[str, str]:
+    for file in candidate.kernels:
+        if not re.fullmatch(r"\w[\w.-]*", file, re.ASCII):
+            raise BadInput(f"The kernel file name {file!r} is not a plain file name.")
+    own = {"__init__.py": _KERNELS_INIT, **candidate.kernels} if candidate.kernels else {}
+    kernels = {f"kernels/{file}": text for file, text in own.items()}
+    if all(package.get(path, text) == text for path, text in kernels.items()):
+        return {f"{name}.py": candidate.source, **kernels}
+    # As a subpackage it finds its own `.kernels`, so no import in the approved code has to change.
+    return {f"{name}/__init__.py": candidate.source} | {f"{name}/{path}": text for path, text in kernels.items()}
+
+
+def _runtime_for(source: str) -> dict[str, str]:
+    """The runtime files that a source imports, and those that they import."""
+    found: dict[str, str] = {}
+    waiting = [source]
+    while waiting:
+        for name in _RUNTIME_IMPORT.findall(waiting.pop()):
+            if name != "_guards" and f"{name}.py" not in found:
+                found[f"{name}.py"] = _runtime_file(name)
+                waiting.append(found[f"{name}.py"])
+    return found
+
+
+@functools.cache
+def _runtime_file(name: str) -> str:
+    return (files("kernelgrove.core.runtime") / f"{name}.py").read_text("utf-8")

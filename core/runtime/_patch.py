@@ -1,0 +1,176 @@
+"""The `forward` that stands on a patched module: a kernel where every guard holds, the original code otherwise."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ._conditions import is_capturing, is_replaced, obstacle, unfit_context
+from ._facts import Survey, difference
+from ._tally import Tally
+from ._target import Forward, Target
+from ._watch import has_changed, watch
+from ._weights import Weights
+
+UNREADABLE = "its guard reads a tensor, which cannot be done inside torch.compile or another CUDA graph"
+
+_reviewing = threading.RLock()
+
+
+class StandIn:
+    """Something that this package has set as an instance's `forward`. It is copied and pickled with its module."""
+
+    def __init__(self, module: nn.Module, tally: Tally) -> None:
+        self.module, self.tally = module, tally
+        self.previous: Forward | None = vars(module).get("forward")
+
+    def original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def remove(self) -> None:
+        if self.previous is None:
+            del vars(self.module)["forward"]
+        else:
+            vars(self.module)["forward"] = self.previous
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`generate` reads it to learn what the model takes."""
+        return inspect.signature(self.previous or functools.partial(type(self.module).forward, self.module))
+
+
+class Patch(StandIn):
+    # Until the first review. What a review finds is tied to one module's tensors, so a copy starts from these again.
+    usable: tuple[Target, ...] = ()
+    traced: Target | str | None = None
+    _watcher: Callable[[], bool | None] = staticmethod(lambda: True)
+    _refusal = ""
+    _outline: tuple[Any, ...] = ()
+
+    def __init__(self, module: nn.Module, targets: Sequence[Target], tally: Tally) -> None:
+        super().__init__(module, tally)
+        self.targets = tuple(targets)
+        self._weights = Weights(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in vars(Patch)}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._trace(args, kwargs)
+        if has_changed(self._watcher):
+            self.review()
+        tally = self.tally
+        if tally.rehearsal is not None and tally.rehearsal.is_mine():
+            return tally.rehearsal.call(self, args, kwargs)
+        choice = self.choose(args, kwargs, _read)
+        if type(choice) is Target:
+            tally.served[choice.name] += 1
+            return choice.forward(self.module, *args, **kwargs)
+        tally.fall_back(str(choice), is_lasting=not self.usable or bool(unfit_context(self.module, args, kwargs)))
+        return self.original(*args, **kwargs)
+
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Callable[[Any], bool | None]) -> Target | str:
+        """The target for this call, or the reason that there is none. `read` is given what `serves` returns."""
+        if not self.usable:
+            return self._refusal
+        reasons = unfit_context(self.module, args, kwargs)
+        if reasons is not None:
+            return reasons
+        for target in self.usable:
+            reason = target.check(args, kwargs)
+            if reason is None:
+                serves = target.serves is None or read(target.serves(self.module, *args, **kwargs))
+                if serves:
+                    return target
+                reason = UNREADABLE if serves is None else "serves() declined the call"
+            reasons = f"{reasons}; {target.name}: {reason}" if reasons else f"{target.name}: {reason}"
+        return f"{reasons}; {self._refusal}" if self._refusal else str(reasons)
+
+    def review(self) -> None:
+        """Finds which targets fit the module as it is now, and has them lay out its weights."""
+        with _reviewing:
+            if not has_changed(self._watcher):
+                return
+            survey = Survey(self.module)
+            survey.facts |= self._weights.own_layouts()
+            blocked = "forward was replaced" if is_replaced(self.module, self.previous) else obstacle(survey.modules)
+            refusals = {t.name: blocked or difference(t.guards, survey) or t.load() for t in self.targets}
+            fitting = [target for target in self.targets if not refusals[target.name]]
+            if fitting:
+                refusals |= self._weights.arrange(fitting)
+                survey = Survey(self.module) if any(target.prepare for target in fitting) else survey
+            self._refusal = "; ".join(f"{name}: {reason}" for name, reason in refusals.items() if reason)
+            self.usable = tuple(target for target in fitting if not refusals[target.name])
+            self._outline = _outline(survey)
+            self._watcher = watch(survey)
+
+    # Makes torch.compile run it while tracing, as `assume_constant_result` does after a second of imports.
+    review._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs once for each compilation. What it reads becomes torch.compile's own guards."""
+        self.review()
+        fits = _fits(self.module, self._outline)
+        choice = self.choose(args, kwargs, _read_constant) if fits else "the module changed while it was compiled"
+        self.traced = choice  # A count would be read, and so compile again on every call. See `settle`.
+        if isinstance(choice, Target):
+            return choice.plain_forward(self.module, *args, **kwargs)
+        return self.original(*args, **kwargs)
+
+    def settle(self) -> None:
+        """Counts the latest call that ran inside compiled code, if it is not counted yet."""
+        choice, self.traced = self.traced, None
+        if isinstance(choice, Target):
+            self.tally.served[choice.name] += 1
+        elif choice is not None:
+            self.tally.fall_back(choice, is_lasting=not self.usable)
+
+    def remove(self) -> None:
+        super().remove()
+        self._weights.restore()
+        self.tally.patches -= 1
+
+
+def _read(answer: Any) -> bool | None:
+    return None if isinstance(answer, torch.Tensor) and is_capturing() else bool(answer)
+
+
+def _read_constant(answer: Any) -> bool | None:
+    return None if isinstance(answer, torch.Tensor) else bool(answer)
+
+
+def _outline(survey: Survey) -> tuple[Any, ...]:
+    kinds = tuple((_steps(path), type(module), "forward" in vars(module)) for path, module in survey.modules.items())
+    values = tuple((_steps(path), value) for path, value in survey.values.items() if "[" not in path)
+    root = survey.modules[""]
+    weights = tuple((_steps(path), weight.dtype) for path, weight in (*root.named_parameters(), *root.named_buffers()))
+    return kinds[1:], values, weights
+
+
+def _fits(root: nn.Module, outline: tuple[Any, ...]) -> bool:
+    kinds, values, weights = outline
+    for steps, kind, has_forward in kinds:
+        module = _at(root, steps)
+        if type(module) is not kind or ("forward" in module.__dict__) != has_forward:
+            return False
+    return all(_at(root, steps) == value for steps, value in values) and all(
+        _at(root, steps).dtype == dtype for steps, dtype in weights
+    )
+
+
+def _steps(path: str) -> tuple[str, ...]:
+    return tuple(path.split("."))
+
+
+def _at(value: Any, steps: tuple[str, ...]) -> Any:
+    for step in steps:
+        value = getattr(value, step)
+    return value

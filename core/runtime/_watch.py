@@ -1,0 +1,96 @@
+"""Tells in microseconds whether a module has changed, so that its facts are gathered again only when it has."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._facts import BOOKKEEPING, Survey, is_ordinary
+from ._generated import Function
+from ._values import is_plain, tensors_in
+
+
+def watch(survey: Survey, everything: bool = False) -> Callable[[], bool | None]:
+    """A function that is true, or raises, once something behind the facts has changed, or any attribute at all.
+
+    It keeps no weight alive, and does not mind changes to the weights' values.
+    """
+    lines = Function()
+    modules = list(dict.fromkeys(survey.modules.values()))
+    for module in modules:
+        _structure(lines, module, is_root=module is modules[0])
+    for kind in dict.fromkeys(map(type, modules)):
+        if (forward := getattr(kind, "forward", None)) is getattr(kind, "forward", None):
+            lines.refuse(f"{lines.name(kind)}.forward is not {lines.name(forward)}")
+    attributes = [(survey.modules[path], name) for path, name in survey.attributes]
+    settings = dict(survey.settings)
+    if everything:
+        attributes += [(module, name) for module in modules for name in vars(module) if name not in BOOKKEEPING]
+    for module, name in dict.fromkeys(attributes):
+        if name in vars(module):
+            _entry(lines, vars(module), name)
+        else:
+            lines.refuse(
+                f"{lines.attribute(lines.name(type(module)), name)} is not {lines.name(getattr(module, name))}"
+            )
+    for holder in settings.values():
+        _fields(lines, getattr(holder, "__dict__", {}))
+    for scope, name in {(id(scope), name): (scope, name) for scope, name in survey.code.bindings}.values():
+        _entry(lines, scope, name)
+    return lines.build()
+
+
+def _structure(lines: Function, module: nn.Module, is_root: bool) -> None:
+    lines.refuse(f"type({lines.name(module)}) is not {lines.name(type(module))}")
+    # Most ways to change a module add an entry: a new attribute, `forward` on the instance, a hook, a child.
+    hooks = [] if is_root else [module._forward_hooks, module._forward_pre_hooks]
+    _sizes(lines, [vars(module), module._modules, module._parameters, module._buffers, *hooks])
+    if "forward" in vars(module) and not is_root:
+        _entry(lines, vars(module), "forward")
+    if hasattr(type(module), "__iter__"):  # Some containers renumber their children into a new dict.
+        _entry(lines, vars(module), "_modules", by_identity=True)
+    for holder in (module._modules, module._parameters, module._buffers):
+        for name in holder:
+            _entry(lines, holder, name)
+
+
+def _sizes(lines: Function, holders: Iterable[Any]) -> None:
+    sizes = [f"len({lines.name(holder)}) != {len(holder)}" if holder else lines.name(holder) for holder in holders]
+    lines.refuse(" or ".join(sizes))
+
+
+def _fields(lines: Function, fields: dict[str, Any]) -> None:
+    if tensors_in(fields, depth=2):
+        _sizes(lines, [fields])
+        for name in fields:
+            _entry(lines, fields, name)
+    else:
+        kept = {name: copy.deepcopy(value) if is_plain(value) else value for name, value in fields.items()}
+        lines.refuse(f"{lines.name(fields)} != {lines.name(kept)}")
+
+
+def _entry(lines: Function, holder: Any, key: Any, by_identity: bool = False) -> None:
+    value, entry = holder[key], f"{lines.name(holder)}[{lines.literal(key)}]"
+    if isinstance(value, torch.Tensor) and is_ordinary(value):
+        tensor = lines.local(entry)
+        lines.refuse(
+            f"{tensor}.data_ptr() != {value.data_ptr()} or {tensor}.dtype is not {lines.name(value.dtype)}"
+            f" or {tensor}.shape != {tuple(value.shape)} or {tensor}.stride() != {value.stride()}"
+        )
+    elif isinstance(value, list | dict | set) and is_plain(value) and not by_identity:
+        lines.refuse(f"{entry} != {lines.name(copy.deepcopy(value))}")
+    else:
+        lines.refuse(f"{entry} is not {lines.name(value)}")
+        if isinstance(value, tuple | list | dict) and not by_identity and tensors_in(value, depth=3):
+            _sizes(lines, [value])
+            for at in value if isinstance(value, dict) else range(len(value)):
+                _entry(lines, value, at)
+
+
+def has_changed(watcher: Callable[[], bool | None]) -> bool:
+    try:
+        return bool(watcher())
+    except Exception:  # Something that it watches is gone, or is now of another kind.
+        return True
