@@ -34,6 +34,9 @@ class StandIn:
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
+    def refresh(self) -> None:
+        """Called at the end of each `apply`."""
+
     def remove(self) -> None:
         if self.previous is None:
             del vars(self.module)["forward"]
@@ -115,6 +118,9 @@ class Patch(StandIn):
     # Makes torch.compile run it while tracing, as `assume_constant_result` does after a second of imports.
     review._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
+    def refresh(self) -> None:
+        self.review()
+
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs once for each compilation. What it reads becomes torch.compile's own guards."""
         self.review()
@@ -128,9 +134,13 @@ class Patch(StandIn):
     def settle(self) -> None:
         """Counts the latest call that ran inside compiled code, if it is not counted yet."""
         choice, self.traced = self.traced, None
-        if isinstance(choice, Target):
+        if choice is None:
+            return
+        if self.tally.rehearsal is not None and self.tally.rehearsal.is_mine():
+            self.tally.rehearsal.count(choice)
+        elif isinstance(choice, Target):
             self.tally.served[choice.name] += 1
-        elif choice is not None:
+        else:
             self.tally.fall_back(choice, is_lasting=not self.usable)
 
     def remove(self) -> None:

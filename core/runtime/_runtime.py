@@ -32,14 +32,15 @@ def install(
         module = model.get_submodule(path)
         if not any(_is_inside(path, other) for other in found) and not any(_own_stand_ins(module)):
             remove(module)
-            vars(module)["forward"] = patch = Patch(module, fitting, tally)
+            vars(module)["forward"] = Patch(module, fitting, tally)
             tally.patches += 1
-            patch.review()
     if targets and not found:
         kinds = " or ".join(dict.fromkeys(target.guards["facts"]["class:"] for target in targets))
         tally.warn(f"no kernel was applied, because the model has no {kinds} like the one that was verified")
     if finish and all(isinstance(stand_in, Patch) for stand_in in _own_stand_ins(model)):
         vars(model)["forward"] = finish(model, tally)
+    for stand_in in stand_ins(model):
+        stand_in.refresh()
 
 
 def remove(model: nn.Module) -> None:

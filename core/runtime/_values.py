@@ -1,5 +1,6 @@
 """Plain values as stable text, and the tensors inside arguments and results."""
 
+import copy
 import enum
 import math
 from typing import Any
@@ -48,3 +49,17 @@ def tensors_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
     if not isinstance(value, tuple | list):
         value = list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())
     return [tensor for item in value for tensor in tensors_in(item, depth - 1)]
+
+
+def holds_objects(value: Any) -> bool:
+    """Whether there is more to it than tensors and plain values: a cache, say, which the call may change."""
+    if isinstance(value, tuple | list | dict):
+        return any(map(holds_objects, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, torch.Tensor) and not is_plain(value)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy, in which a view takes only the memory that it shows."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return copy.deepcopy(value, {id(tensor): tensor.clone() for tensor in tensors_in(value)})

@@ -1,0 +1,107 @@
+"""The `forward` that stands on the model itself, where the whole call is compiled or replayed as a graph."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ._conditions import is_capturing, unfit_context
+from ._patch import Patch, StandIn
+from ._runtime import stand_ins
+from ._tally import Tally
+from ._target import Forward
+from ._values import holds_objects
+
+
+class WholeCall(StandIn):
+    """The three helpers are passed in, so that a package holds only those that it uses."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        tally: Tally,
+        compiler: Callable[[Forward], Forward] | None = None,
+        generation: Any = None,
+        graphs: Any = None,
+    ) -> None:
+        super().__init__(module, tally)
+        self._compiler, self._graphs_type = compiler, graphs
+        self._generate = generation(self) if generation and generation.suits(module) else None
+        if self._generate is not None:
+            vars(module)["generate"] = self._generate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in vars(WholeCall)}
+
+    @cached_property
+    def compiled(self) -> Forward | None:
+        return self._compiler(self.original) if self._compiler else None
+
+    @cached_property
+    def _graphs(self) -> Any:
+        return self._graphs_type(self.module, self.tally, self._step) if self._graphs_type else None
+
+    @cached_property
+    def _parts(self) -> "_Parts":
+        return _Parts(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.original(*args, **kwargs)
+        reason = "it is inside another CUDA graph" if is_capturing() else unfit_context(self.module, args, kwargs)
+        if reason:
+            self.tally.whole_calls[reason] += 1
+            return self.original(*args, **kwargs)
+        if self._graphs is not None:
+            return self._graphs.run(args, kwargs)
+        reason = self._not_compiled(args, kwargs)
+        self.tally.whole_calls[reason or "compiled"] += 1
+        return self.original(*args, **kwargs) if reason else self._run_compiled(args, kwargs)
+
+    def _step(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.compiled is None or self._not_compiled(args, kwargs):
+            return self.original(*args, **kwargs)
+        return self._run_compiled(args, kwargs)
+
+    def _not_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if self._generate is not None and holds_objects((args, kwargs)):
+            return "its cache may grow, which would compile it again and again"
+        return self.obstacle()
+
+    def _run_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.compiled is not None
+        result = self.compiled(*args, **kwargs)
+        self.settle()
+        return result
+
+    def obstacle(self) -> str | None:
+        """Brings the patches up to date for compiled code, and finds what torch.compile's own guards overlook."""
+        if self._parts.children != self._parts.children_before:
+            self.refresh()
+        for patch in self._parts.patches:
+            patch.review()
+        return "a submodule has a forward hook" if any(self._parts.hooks) else None
+
+    def settle(self) -> None:
+        for patch in self._parts.patches:
+            patch.settle()
+
+    def refresh(self) -> None:
+        self._parts = _Parts(self.module)
+
+    def remove(self) -> None:
+        super().remove()
+        if self._generate is not None and vars(self.module).get("generate") is self._generate:
+            del vars(self.module)["generate"]
+        vars(self).pop("_graphs", None)
+
+
+class _Parts:
+    def __init__(self, model: nn.Module) -> None:
+        root, *others = model.modules()
+        self.children = [module._modules for module in (root, *others)]
+        self.children_before = [dict(children) for children in self.children]
+        self.hooks = [hooks for module in others for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        self.patches = [stand_in for stand_in in stand_ins(model) if isinstance(stand_in, Patch)]

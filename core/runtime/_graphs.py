@@ -1,0 +1,196 @@
+"""Replays a model's whole call as a CUDA graph: one graph for each kind of call, in a bounded cache."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._capture import Capture
+from ._conditions import obstacle
+from ._facts import Survey, is_ordinary
+from ._patch import Patch, StandIn
+from ._rehearsal import Rehearsal
+from ._runtime import stand_ins
+from ._tally import Tally
+from ._values import as_text, copied, holds_objects, tensors_in
+from ._watch import has_changed, watch
+
+MOST_GRAPHS = 8
+_MOST_KINDS = 1024
+_CHANGES_STATE = "the call changes its arguments or the model"
+_STALE = "the model has changed"
+_UNPROVEN = "the mask or other data is not like that of the captured call"
+
+_capturing = threading.Lock()  # CUDA allows one capture at a time.
+
+
+@dataclass
+class _Kind:
+    calls: int = 0
+    refusal: str | None = None
+
+
+class Graphs:
+    def __init__(self, model: nn.Module, tally: Tally, step: Callable[..., Any]) -> None:
+        self._model, self._tally, self._step = model, tally, step
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._kinds: OrderedDict[Hashable, _Kind] = OrderedDict()
+        self._watcher: Callable[[], bool | None] = lambda: True
+        self._lock = threading.RLock()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs: dict[int, torch.Tensor] = {}
+        key = _signature((args, kwargs), inputs), _modes()
+        with self._lock:
+            if graph := self._graphs.get(key):
+                self._graphs.move_to_end(key)
+                result, reason = graph.replay(list(inputs.values()), self._watcher, self._tally)
+                if reason is None:
+                    return result
+            else:
+                reason = _unfit((args, kwargs), list(inputs.values()))
+            if self._graphs and has_changed(self._watcher):
+                self._graphs.clear()
+                self._kinds.clear()
+            if reason is None:
+                kind = self._kinds[key] = self._kinds.pop(key, _Kind())
+                if len(self._kinds) > _MOST_KINDS:
+                    self._kinds.popitem(last=False)
+                kind.calls += 1
+                # At the 2nd call, then the 4th and so on: shapes that come once or push each other out cost little.
+                if kind.refusal is None and kind.calls > 1 and kind.calls.bit_count() == 1:
+                    reason = self._obstacle()
+                    if reason is None:
+                        return self._run_and_capture(key, kind, args, kwargs)
+                reason = reason or kind.refusal or "not captured yet"
+        self._tally.whole_calls[reason] += 1
+        return self._step(*args, **kwargs)
+
+    def _obstacle(self) -> str | None:
+        modules = dict(self._model.named_modules())
+        if any(module.training for module in modules.values()):
+            return "the model is in training mode"
+        if any(weight.device.type != Capture.DEVICE for weight in (*self._model.parameters(), *self._model.buffers())):
+            return "some weights are not on the GPU"
+        return obstacle(modules, allowed=(StandIn,))
+
+    def _run_and_capture(self, key: Hashable, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The caller's own call shows whether it is safe to run it again, which capturing does."""
+        if has_changed(self._watcher):
+            for stand_in in stand_ins(self._model):
+                if isinstance(stand_in, Patch):
+                    stand_in.review()
+            self._watcher = watch(Survey(self._model), everything=True)
+        held = [tensor for module in self._model.modules() for tensor in tensors_in(vars(module))]
+        is_untouched = _untouched([*tensors_in((args, kwargs)), *held])
+        result = self._step(*args, **kwargs)
+        if not is_untouched() or has_changed(self._watcher):
+            kind.refusal = _CHANGES_STATE
+        else:
+            if len(self._graphs) == MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+            try:
+                self._graphs[key] = _Graph(self._step, args, kwargs, held, self._tally)
+            except Exception as error:
+                kind.refusal = f"capture raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        self._tally.whole_calls[kind.refusal or "captured"] += 1
+        return result
+
+
+class _Graph:
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        held: list[torch.Tensor],
+        tally: Tally,
+    ) -> None:
+        # A replay starts before the model is checked, so the memory that it reads must outlive the weights.
+        self._held = [tensor.untyped_storage() for tensor in held if is_ordinary(tensor)]
+        with torch.inference_mode(False), torch.no_grad():  # Only ordinary tensors count their changes.
+            args, kwargs = copied((args, kwargs))
+        self._inputs = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
+        is_untouched = _untouched(self._inputs)
+        rehearsal = self._rehearsal = Rehearsal()
+
+        def captured() -> tuple[Any, list[torch.Tensor]]:
+            rehearsal.begin_capture()
+            return step(*args, **kwargs), [torch.stack(rehearsal.answers).all()] if rehearsal.answers else []
+
+        self._capture = Capture(self._inputs[0].device)
+        with _capturing:
+            tally.rehearsal = rehearsal
+            try:
+                self._result, self._flags = self._capture.record(lambda: step(*args, **kwargs), captured)
+            finally:
+                tally.rehearsal = None
+        if not is_untouched():
+            raise RuntimeError(_CHANGES_STATE)
+        copied(self._result)  # A result that cannot be copied is refused now, not in a later call.
+        if rehearsal.masks:
+            self._capture.replay()
+        self._masks = [(mask, mask.clone()) for mask in rehearsal.masks.values()]
+
+    def replay(
+        self, inputs: list[torch.Tensor], watcher: Callable[[], bool | None], tally: Tally
+    ) -> tuple[Any, str | None]:
+        """The result, or the reason that it cannot be used. The checks run while the GPU works."""
+        self._capture.take_turn()
+        for own, given in zip(self._inputs, inputs, strict=True):
+            own.copy_(given)
+        self._capture.replay()
+        result = copied(self._result)
+        flags = [*self._flags, *((mask == rehearsed).all() for mask, rehearsed in self._masks)]
+        if has_changed(watcher):
+            return None, _STALE
+        if not all(flags):
+            return None, _UNPROVEN
+        tally.whole_calls["replayed"] += 1
+        tally.served.update(self._rehearsal.served)
+        for reason, calls in self._rehearsal.reasons.items():
+            tally.fall_back(reason, calls)
+        return result, None
+
+
+def _signature(value: Any, tensors: dict[int, torch.Tensor]) -> tuple[Any, ...]:
+    if isinstance(value, torch.Tensor) and is_ordinary(value):
+        tensors[id(value)] = value
+        return list(tensors).index(id(value)), value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, dict):
+        return type(value), *((name, _signature(item, tensors)) for name, item in value.items())
+    if isinstance(value, tuple | list):
+        return type(value), *(_signature(item, tensors) for item in value)
+    return type(value), None if isinstance(value, torch.Tensor) or holds_objects(value) else as_text(value)
+
+
+def _modes() -> Hashable:
+    """The global settings that choose among kernels."""
+    backends: Any = torch.backends
+    precision = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    return torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled(), precision
+
+
+def _unfit(arguments: Any, inputs: list[torch.Tensor]) -> str | None:
+    if holds_objects(arguments) or not all(map(is_ordinary, tensors_in(arguments))):
+        return "an argument is an object, such as a cache, that the call may change"
+    if len({tensor.device for tensor in inputs}) != 1 or inputs[0].device.type != Capture.DEVICE:
+        return "the inputs are not all on one GPU"
+    return None
+
+
+def _untouched(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """Versions miss what a kernel writes, and values miss a write of the same value, so both are compared."""
+    tensors = [tensor for tensor in tensors if is_ordinary(tensor)]
+    versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
+    values = [(tensor, tensor.clone()) for tensor in tensors if not isinstance(tensor, nn.Parameter)]
+    return lambda: (
+        all(tensor._version == version for tensor, version in versions)
+        and all(
+            now.shape == was.shape and bool(((now == was) | ((now != now) & (was != was))).all()) for now, was in values
+        )
+    )

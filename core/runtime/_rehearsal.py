@@ -1,0 +1,77 @@
+"""Carries the patches' decisions from an eager call into a CUDA graph, with what it takes to prove them later.
+
+A capture cannot read a tensor, and Transformers hands its layers a full mask there where eager hands them None. So the
+capture repeats the eager decisions. A replay stands only if each `serves` tensor came out true, and each such mask is
+the one that the rehearsed inputs gave.
+"""
+
+import threading
+from collections import Counter, deque
+from typing import Any, NamedTuple
+
+import torch
+
+from ._patch import Patch
+from ._target import Target
+
+
+class _Decision(NamedTuple):
+    patch: Patch
+    choice: Target | str
+    absent: frozenset[int | str]
+    """The positions and keywords of the arguments that were None."""
+
+
+class Rehearsal:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._decisions: deque[_Decision] = deque()
+        self._is_capturing = False
+        self.served: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.answers: list[torch.Tensor] = []
+        self.masks: dict[int, torch.Tensor] = {}
+
+    def is_mine(self) -> bool:
+        """Other threads go on calling the model meanwhile."""
+        return threading.get_ident() == self._thread
+
+    def begin_capture(self) -> None:
+        self._is_capturing = True
+
+    def count(self, choice: Target | str) -> None:
+        if self._is_capturing:
+            counter, key = (self.served, choice.name) if isinstance(choice, Target) else (self.reasons, choice)
+            counter[key] += 1
+
+    def call(self, patch: Patch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = dict[Any, Any](enumerate(args)) | kwargs
+        if not self._is_capturing:
+            choice = patch.choose(args, kwargs, bool)
+            self._decisions.append(_Decision(patch, choice, frozenset(at for at in given if given[at] is None)))
+        elif not self._decisions or self._decisions[0].patch is not patch:
+            raise RuntimeError("the model calls its modules in another order under capture")
+        else:
+            _, choice, absent = self._decisions.popleft()
+            masks = {at: given[at] for at in absent if isinstance(given.get(at), torch.Tensor)}
+            bare_args = tuple(None if at in masks else value for at, value in enumerate(args))
+            bare_kwargs = {name: None if name in masks else value for name, value in kwargs.items()}
+            if isinstance(choice, Target):
+                choice = self._confirm(patch, choice, bare_args, bare_kwargs)
+            if isinstance(choice, Target):
+                self.masks |= {id(mask): mask for mask in masks.values()}
+                args, kwargs = bare_args, bare_kwargs
+        self.count(choice)
+        if isinstance(choice, Target):
+            return choice.forward(patch.module, *args, **kwargs)
+        return patch.original(*args, **kwargs)
+
+    def _confirm(self, patch: Patch, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | str:
+        if reason := target.check(args, kwargs):
+            return f"{target.name}: under graph capture, {reason}"
+        answer = target.serves is None or target.serves(patch.module, *args, **kwargs)
+        if isinstance(answer, torch.Tensor):
+            self.answers.append(answer)
+        elif not answer:
+            return f"{target.name}: under graph capture, serves() declined the call"
+        return target
