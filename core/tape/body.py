@@ -13,6 +13,7 @@ from kernelgrove.core.tape.sizes import is_argument
 from kernelgrove.core.tape.spelling import Speller
 
 _LONGEST_INLINE = 60
+_RESULTS = {"getitem": "part", "out": "projected", "linear": "projected", "add": "total", "gated": "hidden"}
 _RESHAPES = ("reshape", "transpose", "permute", "unsqueeze", "contiguous", "to", "getitem")
 _DIMENSIONS = {2: ("batch", "width"), 3: ("batch", "length", "width"), 4: ("batch", "channels", "height", "width")}
 
@@ -67,13 +68,14 @@ class Body:
             return True
         uses = sum(nodes_in((user.args, user.kwargs)).count(node) for user in node.users)
         short = len(ast.unparse(spelled)) <= _LONGEST_INLINE
-        return uses == 1 and short and not facts.name and not self._parts(node)
+        is_returned = [user.op for user in node.users] == ["output"] and node.next.op == "output"
+        return uses == 1 and (is_returned or (short and not facts.name)) and not self._parts(node)
 
     def _parts(self, node: Node) -> dict[int, Node]:
         """The items of a tuple that is only ever taken apart."""
-        parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
-        whole = isinstance(value(node), tuple) and len(parts) == len(node.users) > 1
-        return parts if whole and all(type(index) is int for index in parts) else {}  # type: ignore[return-value]
+        picks = [(user.args[1], user) for user in node.users if user.target is operator.getitem]
+        parts = {index: user for index, user in picks if isinstance(index, int)}
+        return parts if isinstance(value(node), tuple) and len(parts) == len(node.users) > 1 else {}
 
     def _assign(self, node: Node, spelled: ast.expr) -> None:
         text, parts = ast.unparse(spelled), self._parts(node)
@@ -105,7 +107,7 @@ class Body:
         same_kind = first and is_tensor(node) and is_tensor(first[0]) and op(node) in _RESHAPES
         inherited = ast.unparse(self._spelled[first[0]]) if same_kind else ""
         own = str(node.target).rpartition(".")[2] if node.op == "call_module" else op(node).removeprefix("kernels.")
-        fallback = f"{own or node.target}_out" if "getitem" not in own else "part"
+        fallback = _RESULTS.get(own) or f"{own or node.target}".removesuffix("_out") + "_out"
         choices = [name for name in (facts.name, inherited, facts.hint) if name.isidentifier()]
         choices = choices or [fallback if fallback.isidentifier() else "result"]
         for name in itertools.chain(choices, (f"{choices[0]}_{n}" for n in itertools.count(2))):

@@ -1,0 +1,59 @@
+"""The playbook, run in the test's own process."""
+
+import importlib.util
+import sys
+import uuid
+from types import SimpleNamespace
+
+import torch
+
+from kernelgrove.core.export.package import render_package, write_package
+from kernelgrove.core.recording import Call, Recording
+from kernelgrove.core.types import Settings
+from kernelgrove.profiling.trace import trace
+from kernelgrove.search.playbook.rewrite import rewrite_file
+
+
+def traced(workload, folder, **settings):
+    return trace(Settings(str(workload), **settings), folder)
+
+
+def best(target, language="cpp"):
+    """The edit with every entry that matches."""
+    return rewrite_file(target.recording, language, None)
+
+
+def recorded(module, *calls):
+    """A recording from tuples of positional arguments, with weights that are not the usual ones and zeros."""
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    return Recording(module.eval().requires_grad_(False), tuple(Call(tuple(args)) for args in calls))
+
+
+def imported(files, folder):
+    folder = folder / f"package_{uuid.uuid4().hex}"
+    write_package(files, folder)
+    spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
+    sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+def functions(candidate, folder):
+    """A candidate's own functions, with none of the runtime's guards around them."""
+    kernels = {f"kernels/{name}": text for name, text in {"__init__.py": "", **candidate.kernels}.items()}
+    defaults = {"prepare": lambda *_: None, "serves": lambda *_, **__: True}
+    return SimpleNamespace(**defaults | vars(imported({"__init__.py": candidate.source, **kernels}, folder)))
+
+
+def patched(model, targets, folder, language="cpp"):
+    """Applies the playbook's best edit of each target that no earlier one overlaps. Returns the package and the edits."""
+    winners, edits = [], []
+    for target in targets:
+        if not any(target.overlaps(other) for other, _ in winners) and (edit := best(target, language)):
+            winners.append((target, edit.candidate))
+            edits.append(edit)
+    package = imported(render_package(winners), folder)
+    package.apply(model)
+    return package, edits
