@@ -13,7 +13,7 @@ _NEEDS = re.compile(r'^\s*from \.(?:kernels\.)?(\w+) import|^#include "([\w.]+)"
 
 
 @functools.cache
-def _files() -> dict[str, str]:
+def files() -> dict[str, str]:
     return {file.name: file.read_text("utf-8") for file in _FOLDER.iterdir() if file.is_file()}
 
 
@@ -24,8 +24,8 @@ def with_kernels(source: str, extra: Mapping[str, str] | None = None) -> Candida
     while pending:
         for module, header in _NEEDS.findall(pending.pop()):
             for name in [header] if header else [f"{module}.py", f"{module}.cpp"]:
-                if name in _files() and name not in kernels:
-                    kernels[name] = _files()[name]
+                if name in files() and name not in kernels:
+                    kernels[name] = files()[name]
                     pending.append(kernels[name])
     return Candidate(source, dict(sorted(kernels.items())))
 
@@ -42,7 +42,7 @@ def knobs(module: str, function: str) -> Iterator[Knob]:
 def catalogue(is_gpu: bool) -> str:
     """The signature and docstring of every function that a candidate on this kind of device may import."""
     blocks = []
-    for module in sorted(name.removesuffix(".py") for name in _files() if re.fullmatch(r"[a-z]\w*\.py", name)):
+    for module in sorted(name.removesuffix(".py") for name in files() if re.fullmatch(r"[a-z]\w*\.py", name)):
         needs = with_kernels(f"from .kernels.{module} import *").kernels
         is_triton = any("import triton" in text for text in needs.values())
         if not (module.endswith("_cpu") if is_gpu else is_triton):
@@ -54,5 +54,5 @@ def catalogue(is_gpu: bool) -> str:
 
 
 def _launchers(module: str) -> list[ast.FunctionDef]:
-    body = ast.parse(_files()[f"{module}.py"]).body
+    body = ast.parse(files()[f"{module}.py"]).body
     return [item for item in body if isinstance(item, ast.FunctionDef) and not item.name.startswith("_")]

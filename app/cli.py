@@ -1,0 +1,175 @@
+"""The command line. Each command imports what it needs, so that `--help` and `runs` answer at once."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelgrove.core.errors import BadInput, KernelgroveError
+from kernelgrove.core.types import Settings
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or its first characters.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Make DIR the exported package.")]
+Sandbox = Annotated[bool, typer.Option(help="Confine code that Kernelgrove did not write.")]
+
+
+@app.callback(invoke_without_command=True)
+def workbench(
+    context: typer.Context,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The workbench's port; 0 for any free one.")] = 8501,
+) -> None:
+    """Makes an unmodified PyTorch model faster. With no command, opens the workbench on 127.0.0.1."""
+    if context.invoked_subcommand is None:
+        from kernelgrove.app.workbench.serve import serve
+
+        serve(port)
+
+
+@app.command()
+def optimize(
+    workload: Annotated[str, typer.Argument(help="A workload file, demo, hf:ID, timm:NAME or torchvision:NAME.")],
+    minutes: Annotated[float, typer.Option(help="The search's time limit.")] = Settings.minutes,
+    iterations: Annotated[int | None, typer.Option(help="The most candidates to evaluate.")] = None,
+    proposer: Annotated[
+        list[str] | None, typer.Option(help="playbook or claude. By default both, if there is an API key.")
+    ] = None,
+    max_cost: Annotated[float, typer.Option(metavar="USD", help="The cap on spending.")] = Settings.max_cost,
+    model: Annotated[str, typer.Option(help="The Claude model.")] = Settings.model,
+    review: Annotated[
+        bool | None,
+        typer.Option(
+            help="Approve every edit before it runs, or none at all. By default, a model's code before it is exported.",
+            show_default=False,
+        ),
+    ] = None,
+    free: Annotated[
+        list[str] | None, typer.Option(metavar="ARGUMENT:DIMENSION", help="Leave a size free, such as input_ids:1.")
+    ] = None,
+    device: Device = Settings.device,
+    sandbox: Sandbox = True,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = Settings.seed,
+    out: Out = None,
+    json: Json = False,
+) -> None:
+    """Search for a faster model, and measure it beside the best stock mode."""
+    from kernelgrove.app.terminal import commands
+
+    settings = Settings(
+        workload=workload,
+        device=device,
+        minutes=minutes,
+        iterations=iterations,
+        proposers=tuple(proposer or ()),
+        max_cost=max_cost,
+        model=model,
+        review=Settings.review if review is None else "before-run" if review else "off",
+        sandbox=sandbox,
+        free=tuple(free or ()),
+        seed=seed,
+    )
+    commands.optimize(settings, out, json)
+
+
+@app.command()
+def resume(run: RunId, out: Out = None, json: Json = False) -> None:
+    """Go on with a run that was stopped or interrupted, or finish one again after a review."""
+    from kernelgrove.app.terminal import commands
+
+    commands.resume(run, out, json)
+
+
+@app.command()
+def check(
+    reference: Annotated[Path, typer.Argument(help="A file with Model, get_inputs and get_init_inputs.")],
+    candidate: Annotated[Path | None, typer.Argument(help="A file with ModelNew, if REFERENCE has none.")] = None,
+    device: Device = Settings.device,
+    sandbox: Sandbox = True,
+    json: Json = False,
+) -> None:
+    """Judge and time ModelNew against Model."""
+    from kernelgrove.app.terminal.reports import print_evaluation
+    from kernelgrove.profiling.check import check
+
+    evaluation = check(reference, candidate, device, sandbox)
+    print_evaluation(evaluation, json)
+    raise typer.Exit(0 if evaluation.right else 1)
+
+
+@app.command()
+def export(
+    run: RunId,
+    out: Out = None,
+    repo: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Commit to a new branch of this repository.")
+    ] = None,
+    patch: Annotated[Path | None, typer.Option(metavar="FILE", help="Write that commit for git am.")] = None,
+) -> None:
+    """Hand over a finished run as a package, a branch or a patch."""
+    if out is None and repo is None and patch is None:
+        raise BadInput("Say where to: --out DIR, --repo PATH or --patch FILE.")
+    from kernelgrove.app.terminal import commands
+
+    commands.export(run, out, repo, patch)
+
+
+@app.command()
+def runs(json: Json = False) -> None:
+    """List the runs, newest first."""
+    from kernelgrove.app.terminal.reports import print_runs
+    from kernelgrove.storage.store import Store
+
+    print_runs(Store().runs(), json)
+
+
+@app.command()
+def show(
+    run: RunId,
+    json: Json = False,
+    trajectories: Annotated[bool, typer.Option("--trajectories", help="Print every edit, as JSON Lines.")] = False,
+) -> None:
+    """Show a run's targets and result."""
+    from kernelgrove.app.terminal import commands
+
+    commands.show(run, json, trajectories)
+
+
+@app.command()
+def delete(run: RunId) -> None:
+    """Delete a run and its files."""
+    from kernelgrove.storage.store import Store
+
+    store = Store()
+    store.delete_run(store.run(run).id)
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine has and lacks."""
+    from kernelgrove.app.terminal.reports import print_findings
+    from kernelgrove.search.doctor import examine
+
+    print_findings(examine())
+
+
+@app.command()
+def mcp() -> None:
+    """Let a coding agent read briefs and submit edits, over standard input and output."""
+    from kernelgrove.app.mcp import serve
+
+    serve()
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="kernelgrove")
+    except KernelgroveError as error:
+        from kernelgrove.app.terminal.console import say
+
+        say(f"Error: {error}")
+        sys.exit(error.exit_status)

@@ -1,0 +1,36 @@
+"""Shows an edit as a diff, and records what the person at the terminal says of it."""
+
+import difflib
+import getpass
+import sys
+from contextlib import suppress
+
+from rich.prompt import Confirm, Prompt
+from rich.syntax import Syntax
+
+from kernelgrove.app.terminal.console import harmless, messages, say
+from kernelgrove.core.types import Node
+from kernelgrove.search.playbook.library import files
+from kernelgrove.storage.records import AlreadyDecided
+from kernelgrove.storage.store import Store
+
+
+def can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def ask(store: Store, node: Node) -> bool:
+    """The diff is against the model's own code, so that it holds all that is being approved."""
+    candidate, original = node.edit.candidate, store.nodes(node.run, node.target)[0].edit.candidate
+    say(f"\n{node.target}: {node.edit.title} (by {node.edit.author}, {candidate.digest[:12]})", "bold")
+    say(node.edit.reason)
+    own = {n: text for n, text in candidate.kernels.items() if files().get(n) != text}
+    changes = [(f"{node.target}.py", original.source, candidate.source), *((f"kernels/{n}", "", own[n]) for n in own)]
+    for name, old, new in changes:
+        diff = difflib.unified_diff(old.split("\n"), new.split("\n"), "original", name, lineterm="", n=len(new))
+        messages.print(Syntax(harmless("\n".join(diff)), "diff", word_wrap=True, background_color="default"))
+    approved = Confirm.ask("Approve this code?", console=messages)
+    reason = "" if approved else Prompt.ask("Why not? The next prompt will say so", console=messages, default="")
+    with suppress(AlreadyDecided):  # In the workbench, meanwhile.
+        store.decide(node.id, "approve" if approved else "reject", getpass.getuser(), reason)
+    return approved

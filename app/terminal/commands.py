@@ -1,0 +1,68 @@
+"""The commands that do more than one thing."""
+
+from pathlib import Path
+
+from kernelgrove.app.terminal import approval
+from kernelgrove.app.terminal.console import say
+from kernelgrove.app.terminal.progress import following
+from kernelgrove.app.terminal.reports import print_run
+from kernelgrove.core.errors import KernelgroveError
+from kernelgrove.core.export.folder import check_destination
+from kernelgrove.core.types import Settings
+from kernelgrove.search.export import export_run
+from kernelgrove.search.launch import checked
+from kernelgrove.search.review import awaiting_approval
+from kernelgrove.search.run import execute
+from kernelgrove.search.trajectories import trajectories
+from kernelgrove.storage.store import Store
+
+
+def optimize(settings: Settings, out: Path | None, is_json: bool) -> None:
+    settings = checked(settings)
+    if out:
+        check_destination(out)
+    store = Store()
+    _work(store, store.create_run(settings).id, out, is_json)
+
+
+def resume(run: str, out: Path | None, is_json: bool) -> None:
+    if out:
+        check_destination(out)
+    store = Store()
+    _work(store, store.run(run).id, out, is_json)
+
+
+def _work(store: Store, run_id: str, out: Path | None, is_json: bool) -> None:
+    say(f"Run {run_id}", "bold")
+    go_on = f"Stopped. `kernelgrove resume {run_id}` goes on."
+    try:
+        with following(store, run_id):
+            run = execute(store, run_id)
+    except KeyboardInterrupt:
+        say(go_on)
+        raise
+    print_run(store, run, is_json)
+    if run.status != "done":
+        raise KernelgroveError(go_on)
+    if out:
+        export(run_id, out, None, None)
+
+
+def export(run: str, out: Path | None, repo: Path | None, patch: Path | None) -> None:
+    store = Store()
+    found = store.run(run)
+    winners = [store.node(node) for node in (found.result.plan.winners if found.result else ())]
+    for node in awaiting_approval(store, found.id, winners) if approval.can_ask() else ():
+        if not approval.ask(store, node):
+            break
+    say(export_run(store, found.id, out=out, repo=repo, patch=patch).summary)
+
+
+def show(run: str, is_json: bool, as_trajectories: bool) -> None:
+    store = Store()
+    found = store.run(run)
+    if as_trajectories:
+        for line in trajectories(store, found.id):
+            print(line.rstrip("\n"))
+    else:
+        print_run(store, found, is_json)

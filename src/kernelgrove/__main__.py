@@ -1,0 +1,3 @@
+from kernelgrove.app.cli import main
+
+main()
