@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, cast, get_args
 
 import sqlalchemy
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.types import Action, Decision, Edit, Evaluation, Interval, Node
@@ -74,6 +74,15 @@ class Nodes:
         query = sqlalchemy.select(*columns).where(*_within(run, target)).order_by(col(NodeRow.id))
         with self._database.reading() as session:
             return [_summary(row) for row in session.connection().execute(query)]
+
+    def revision(self, run: str) -> tuple[float, ...]:
+        """Cheap to read, and different whenever the run's nodes, their attachments or its decisions have changed."""
+        figures = func.count(), func.count(col(NodeRow.outcome)), func.total(NodeRow.reward), func.total(NodeRow.ms)
+        decisions = select(func.count()).where(DecisionRow.run == run)
+        attachments = select(func.count()).select_from(AttachmentRow).join(NodeRow).where(NodeRow.run == run)
+        with self._database.reading() as session:
+            nodes = session.exec(select(*figures).where(NodeRow.run == run)).one()
+            return *nodes, session.exec(decisions).one(), session.exec(attachments).one()
 
     def decide(self, node: int, action: Action, by: str, text: str = "") -> Decision:
         """An approval or a rejection is final for that code in that run: a second raises `AlreadyDecided`."""

@@ -1,0 +1,56 @@
+"""A run's trees as the store last showed them."""
+
+from collections import defaultdict
+
+from kernelgrove.core.types import Node, Trace
+from kernelgrove.profiling.nsight.profile import Bottleneck
+from kernelgrove.search import bandit
+from kernelgrove.search.profiles import profile_of
+from kernelgrove.search.review import Review
+from kernelgrove.search.reward import headroom
+from kernelgrove.search.tree import Tree
+from kernelgrove.search.winners import Nesting, contenders, speedup
+from kernelgrove.storage.store import Store
+
+
+class Forest:
+    def __init__(self, store: Store, run: str, trace: Trace, paid: set[str]) -> None:
+        self._store, self._run, self._paid = store, run, paid
+        self.trace, self.nesting = trace, Nesting(trace.targets)
+        self.nodes: dict[int, Node] = {}
+        self._revision: object = None
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Whether anything had changed."""
+        if (revision := self._store.revision(self._run)) == self._revision:
+            return False
+        self._revision, self.review = revision, Review(self._store, self._run)
+        self.nodes.update((node.id, node) for node in self._store.nodes(self._run, after=max(self.nodes, default=0)))
+        by_target = defaultdict(list)
+        for summary in self.review.nodes.values():
+            by_target[summary.target].append(summary)
+            known = self.nodes[summary.id]
+            if (summary.outcome, summary.reward) != (known.evaluation and known.evaluation.outcome, known.reward):
+                self.nodes[summary.id] = self._store.node(summary.id)
+        self.trees = {name: Tree(by_target[name], self.review.is_excluded) for name in self.nesting.targets}
+        self.roots = {name: by_target[name][0] for name in self.trees}
+        self._weigh()
+        return True
+
+    def _weigh(self) -> None:
+        self.best = {name: next(iter(contenders(self.review, name)), root) for name, root in self.roots.items()}
+        self.records = {name: bandit.record_of(tree, self.review, self._paid) for name, tree in self.trees.items()}
+        speedups = {name: 1 if node.parent is None else speedup(node) for name, node in self.best.items()}
+        headrooms = {t.name: headroom(t, self.nodes[self.best[t.name].id].evaluation) for t in self.trace.targets}
+        self.stakes = bandit.stakes(self.nesting, speedups, headrooms)
+        _, pinned = self.nesting.held(self.review)
+        self.open_targets = [
+            name
+            for name, root in self.roots.items()
+            if name not in pinned and not self.review.is_excluded(root.id) and root.outcome in (None, "timed")
+        ]
+
+    def bottleneck(self, target: str) -> Bottleneck:
+        profile = profile_of(self._store, self.nodes[self.best[target].id])
+        return profile.diagnosis.bottleneck if profile else "unknown"

@@ -1,0 +1,43 @@
+"""Writes an evaluation into the store with its reward."""
+
+from dataclasses import replace
+from typing import Protocol
+
+from kernelgrove.core.candidate import Candidate
+from kernelgrove.core.types import Evaluation, Node, Target
+from kernelgrove.search.profiles import profile_of
+from kernelgrove.search.reward import reward
+from kernelgrove.storage.store import Store
+
+
+class Evaluates(Protocol):
+    """What the search needs of `profiling.evaluate.Evaluator`."""
+
+    def evaluate(self, target: Target, candidate: Candidate, *, trusted: bool) -> Evaluation: ...
+
+    def baseline(self, target: Target) -> Evaluation: ...
+
+
+def evaluate(evaluator: Evaluates, target: Target, node: Node, trusted: bool) -> Evaluation:
+    if node.parent is None:
+        return evaluator.baseline(target)
+    return evaluator.evaluate(target, node.edit.candidate, trusted=trusted)
+
+
+def record(store: Store, target: Target, node: Node, evaluation: Evaluation) -> Node:
+    """Called again when a profile arrives, since that can change the reward."""
+    node = replace(node, evaluation=evaluation)
+    if node.parent is not None:
+        profiles = profile_of(store, node), profile_of(store, store.node(node.parent))
+        node = replace(node, reward=reward(target, evaluation, *profiles))
+    store.set_evaluation(node.id, evaluation, node.reward)
+    return node
+
+
+def outcome_in_words(evaluation: Evaluation | None) -> str:
+    if evaluation is None:
+        return "not evaluated yet"
+    if evaluation.outcome == "timed" and evaluation.speedup and evaluation.timing:
+        speedup, ms = evaluation.speedup, evaluation.timing.wall_ms.value
+        return f"{ms:.4g} ms, {speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+    return f"{evaluation.outcome}: {evaluation.reason}"

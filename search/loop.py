@@ -1,0 +1,171 @@
+"""The search: propose, wait for review if need be, evaluate, and write everything down as it happens."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from kernelgrove.core.candidate import Candidate
+from kernelgrove.core.types import Edit, Evaluation, Node, Run, Status, Trace
+from kernelgrove.search import judge
+from kernelgrove.search.bandit import Patience
+from kernelgrove.search.briefs import brief_for
+from kernelgrove.search.forest import Forest
+from kernelgrove.search.profiles import Profiler
+from kernelgrove.search.proposers.base import Proposer
+from kernelgrove.search.proposers.paid import Paid, Retired
+from kernelgrove.search.scheduler import Job, Scheduler
+from kernelgrove.storage.store import Store
+
+POLL_SECONDS = 0.25
+
+
+def search(
+    store: Store,
+    run: Run,
+    trace: Trace,
+    proposers: Sequence[Proposer],
+    evaluator: judge.Evaluates,
+    profiler: Profiler | None = None,
+    patience: Patience | None = None,
+) -> None:
+    """Grows every target's tree from what the store holds, until the gains or the budget end or a stop is requested."""
+    planted = {node.target for node in store.summaries(run.id)}
+    for target in trace.targets:
+        if target.name not in planted:
+            original = Edit(Candidate(target.source), "original", "Original", "The model's own code.")
+            store.add_node(run.id, target.name, None, original)
+    try:
+        _Search(store, run, trace, proposers, evaluator, profiler, patience or Patience.on(trace.device)).go()
+    finally:
+        for proposer in proposers:
+            if isinstance(proposer, Paid):
+                proposer.close()
+
+
+class _Search:
+    """Only this thread writes results, so a job that Ctrl-C cuts short leaves no false verdict behind."""
+
+    def __init__(
+        self,
+        store: Store,
+        run: Run,
+        trace: Trace,
+        proposers: Sequence[Proposer],
+        evaluator: judge.Evaluates,
+        profiler: Profiler | None,
+        patience: Patience,
+    ) -> None:
+        self.store, self.run, self.evaluator, self.profiler = store, run.id, evaluator, profiler
+        self.forest = Forest(store, run.id, trace, {p.name for p in proposers if isinstance(p, Paid)})
+        self.scheduler = Scheduler(store, self.forest, proposers, patience)
+        self.seconds_left = run.settings.minutes * 60 - store.searched_seconds(run.id)
+        self.running: list[Job] = []
+        self.results: queue.SimpleQueue[tuple[Job, Any]] = queue.SimpleQueue()
+        self.shown: tuple[Status, str] | None = None
+        self.retired: set[str] = set()
+
+    def go(self) -> None:
+        seen = None
+        while True:
+            began, request, in_time = time.monotonic(), self.store.requested(self.run), self.seconds_left > 0
+            news = self.forest.refresh() or seen != (request, in_time, len(self.running))
+            while news and request in (None, "resume") and (job := self.scheduler.next(self.running, in_time)):
+                self.start(job)
+            seen = request, in_time, len(self.running)
+            if ending := self.ending(request, in_time):
+                self.store.log(self.run, f"The search ended: {ending}.")
+                return
+            self.show(request == "pause")
+            counts = bool(self.running) and request != "pause"
+            with suppress(queue.Empty):
+                self.take(*self.results.get(timeout=POLL_SECONDS))
+            spent = (time.monotonic() - began) * counts
+            self.seconds_left -= spent
+            self.store.heartbeat(self.run, spent)
+
+    def ending(self, request: str | None, in_time: bool) -> str:
+        """Work on this machine is waited for. A model is not, unless a person asked for its edit."""
+        if request == "pause" or any(not job.is_paid for job in self.running):
+            return ""
+        if request == "stop":
+            return "it was asked to stop"
+        if not in_time:
+            return "" if any(job.errand for job in self.running) else "its time is up"
+        if self.running or self.forest.review.waiting():
+            return ""
+        limit = self.forest.review.settings.iterations
+        if limit is not None and sum(record.tries.total() for record in self.forest.records.values()) >= limit:
+            return "its iterations are spent"
+        return "no target is gaining any more"
+
+    def show(self, paused: bool) -> None:
+        doing = [f"{job.proposer.name} edits" if job.proposer else "evaluating" for job in self.running]
+        words = sorted({f"{verb} {job.node.target}" for verb, job in zip(doing, self.running, strict=True)})
+        if waiting := len(self.forest.review.waiting()):
+            words.append(f"{waiting} {'edit waits' if waiting == 1 else 'edits wait'} for approval")
+        message = "; ".join(words)
+        status: tuple[Status, str] = ("paused" if paused else "searching", message[:1].upper() + message[1:])
+        if status != self.shown:
+            self.store.set_status(self.run, *status)
+            self.shown = status
+
+    def start(self, job: Job) -> None:
+        forest = self.forest
+        work: Callable[[], Any]
+        if job.proposer:
+            work = partial(job.proposer.propose, brief_for(forest.trace, forest.review, forest.nodes, job.node.id))
+        else:
+            target, trusted = forest.nesting.targets[job.node.target], forest.review.is_trusted(job.node.id)
+            work = partial(judge.evaluate, self.evaluator, target, forest.nodes[job.node.id], trusted)
+
+        def report() -> None:
+            try:
+                self.results.put((job, work()))
+            except BaseException as error:
+                self.results.put((job, error))
+
+        self.running.append(job)
+        # A pool's threads are joined at exit, which would make Ctrl-C wait for a model.
+        threading.Thread(target=report, daemon=True, name=f"search-{job.node.id}").start()
+
+    def take(self, job: Job, result: Evaluation | Edit | BaseException | None) -> None:
+        self.running.remove(job)
+        if isinstance(result, Evaluation):
+            self.evaluated(self.forest.nodes[job.node.id], result)
+        elif isinstance(result, Exception) and job.proposer:
+            self.failed(job, job.proposer, result)
+        elif isinstance(result, BaseException):
+            raise result
+        elif result is None:
+            self.scheduler.finished(job, None)
+        else:
+            node = self.store.add_node(self.run, job.node.target, job.node.id, result, unique=True)
+            duplicate = node.id in self.forest.nodes
+            self.scheduler.finished(job, None if duplicate else node.id, duplicate=duplicate)
+
+    def failed(self, job: Job, proposer: Proposer, error: Exception) -> None:
+        if not isinstance(error, Retired):
+            self.store.log(self.run, f"{job.node.target}: {proposer.name} made no edit. {str(error) or repr(error)}")
+            self.scheduler.finished(job, None, failed=True)
+        elif proposer.name not in self.retired:
+            self.store.log(self.run, str(error))
+            self.retired.add(proposer.name)
+            self.scheduler.retire(proposer)
+
+    def evaluated(self, node: Node, evaluation: Evaluation) -> None:
+        target = self.forest.nesting.targets[node.target]
+        node = judge.record(self.store, target, node, evaluation)
+        outcome = judge.outcome_in_words(evaluation).partition("\n")[0]
+        self.store.log(self.run, f"{target.name}: {node.edit.title} ({node.edit.author}): {outcome}")
+        self.forest.refresh()
+        if self.profiler and evaluation.outcome == "timed" and self.forest.best[target.name].id == node.id:
+            self.profiler.request(node, trusted=self.forest.review.is_trusted(node.id), then=self.profiled)
+
+    def profiled(self, node: Node) -> None:
+        node = self.store.node(node.id)
+        if node.evaluation:
+            judge.record(self.store, self.forest.nesting.targets[node.target], node, node.evaluation)

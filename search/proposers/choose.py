@@ -1,0 +1,51 @@
+"""Which proposers a run gets."""
+
+import os
+
+from kernelgrove.core.errors import BadInput
+from kernelgrove.core.types import Run, Settings
+from kernelgrove.search.memory import Memory
+from kernelgrove.search.proposers.base import Proposer
+from kernelgrove.search.proposers.claude.options import load_options
+from kernelgrove.search.proposers.paid import Retired
+from kernelgrove.search.proposers.tuner import Tuner
+from kernelgrove.storage.store import Store
+
+NAMES = ("playbook", "claude")
+_CREDENTIALS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_PROFILE", "ANTHROPIC_FEDERATION_RULE_ID")
+
+
+def has_credentials() -> bool:
+    """A profile that merely lies on the disk does not count: it takes a variable for code to leave the machine."""
+    return any(os.environ.get(name, "").strip() for name in _CREDENTIALS)
+
+
+def proposer_names(settings: Settings) -> tuple[str, ...]:
+    """Raises `BadInput` for a proposer that does not exist or cannot work."""
+    if unknown := [name for name in settings.proposers if name not in NAMES]:
+        raise BadInput(f"There is no proposer {unknown[0]!r}. Choose from {' and '.join(NAMES)}.")
+    if "claude" in settings.proposers and not has_credentials():
+        raise BadInput("Claude needs credentials. Set ANTHROPIC_API_KEY, or use the playbook alone.")
+    return settings.proposers or (NAMES if has_credentials() else ("playbook",))
+
+
+def choose_proposers(store: Store, run: Run, playbook: Proposer) -> list[Proposer]:
+    """Memory and the tuner always take part. Asked for the playbook alone, memory recalls only the playbook's code."""
+    names, asked = proposer_names(run.settings), run.settings.proposers
+    proposers: list[Proposer] = [Memory(store, run.id, only_trusted=bool(asked) and "claude" not in asked)]
+    if "playbook" in names:
+        proposers.append(playbook)
+    proposers.append(Tuner(run.settings.seed))
+    if "claude" in names:
+        from kernelgrove.search.proposers.claude.proposer import Claude
+
+        options = load_options(store.home)
+        if (model := run.settings.model) not in options.prices:
+            price = options.price(model)
+            text = f"{model} has no price, so it counts as {price.input:g} and {price.output:g} USD a million tokens."
+            store.log(run.id, f"{text} Set its price in {store.home / 'claude.toml'}.")
+        try:
+            proposers.append(Claude(store, run, options))
+        except Retired as error:
+            store.log(run.id, str(error))
+    return proposers

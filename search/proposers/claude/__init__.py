@@ -1,0 +1,1 @@
+"""Claude as a proposer. Only `client` imports the Anthropic SDK."""
