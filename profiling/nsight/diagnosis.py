@@ -37,7 +37,7 @@ def from_nsight(output: str, source_page: str = "", evaluation: Evaluation | Non
     return Profile("nsight", kernels, diagnose_call(kernels, idle), launches[0].words.get(CARD, ""), idle=idle)
 
 
-def from_compiler(evaluation: Evaluation, note: str) -> Profile | None:
+def from_compiler(evaluation: Evaluation) -> Profile | None:
     """What can be said without counters, or None if the evaluation has no figures from a GPU or its compiler."""
     kernels = tuple(
         Kernel(
@@ -51,7 +51,7 @@ def from_compiler(evaluation: Evaluation, note: str) -> Profile | None:
     idle = _idle(evaluation)
     if not kernels and idle is None:
         return None
-    return Profile("compiler", kernels, diagnose_call(kernels, idle), note=note, idle=idle)
+    return Profile("compiler", kernels, diagnose_call(kernels, idle), idle=idle)
 
 
 def diagnose_call(kernels: Sequence[Kernel], idle: float | None = None) -> Diagnosis:

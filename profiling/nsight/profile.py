@@ -72,7 +72,7 @@ class Profile:
     """Of the call as a whole."""
     card: str = ""
     note: str = ""
-    """Why there are no counters, if there are none."""
+    """What it leaves out."""
     idle: float | None = None
     """The share of a call in which the card waits for the host."""
 

@@ -93,19 +93,19 @@ def test_low_occupancy_is_blamed_only_when_no_unit_is_busy():
 
 def test_without_counters_the_compiler_shows_spills_and_the_timer_shows_launch_overhead():
     spilling = Evaluation("untimed", "", compiled=(CompiledKernel("tile", "sm_90", 255, 900, 0),))
-    profile = from_compiler(spilling, "no ncu")
+    profile = from_compiler(spilling)
     assert (profile.diagnosis.bottleneck, profile.spills) == ("spills", True)
     assert "without counters" in profile.describe()
-    assert from_compiler(timed(1, 0.1), "").diagnosis.bottleneck == "launch overhead"
-    assert from_compiler(timed(1, 0.9), "").diagnosis.bottleneck == "unknown"
-    assert from_compiler(Evaluation("timed", ""), "") is None
+    assert from_compiler(timed(1, 0.1)).diagnosis.bottleneck == "launch overhead"
+    assert from_compiler(timed(1, 0.9)).diagnosis.bottleneck == "unknown"
+    assert from_compiler(Evaluation("timed", "")) is None
 
 
 def test_only_removing_the_parents_fault_counts_as_relief():
     spilling, clean = alone(KERNELS["matmul_spills"]), alone(KERNELS["matmul"])
     assert (relief(spilling, clean), relief(spilling, spilling), relief(clean, spilling)) == (1, 0, 0)
-    assert relief(spilling, from_compiler(timed(1, 0.9), "")) == 0
-    assert relief(from_compiler(timed(1, 0.2), ""), from_compiler(timed(1, 0.6), "")) == pytest.approx(0.5)
+    assert relief(spilling, from_compiler(timed(1, 0.9))) == 0
+    assert relief(from_compiler(timed(1, 0.2)), from_compiler(timed(1, 0.6))) == pytest.approx(0.5)
 
 
 def test_a_profile_survives_json():
