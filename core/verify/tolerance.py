@@ -1,0 +1,161 @@
+"""Compares a tensor with a high-precision reference, allowing a few times the error that eager itself makes."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kernelgrove.core.recording import clone
+from kernelgrove.core.types import Verdict
+
+T = TypeVar("T")
+_FLOORS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+_SHORTEST_ROW = 16
+_ENOUGH_DRAWS = 64
+_UNSTABLE_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """For each of `rows(exact)`, how the reference answers when its inputs move by a rounding step."""
+
+    drift: Tensor
+    """The norm of the smooth change."""
+    jump: Tensor
+    """The norm of the largest break, as when top-k picks another entry."""
+
+
+def floor(dtype: torch.dtype) -> float:
+    """The relative error that is allowed even where eager happens to make none."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return 0
+    return _FLOORS.get(dtype.to_real(), torch.finfo(dtype).eps / 2)
+
+
+def widen(value: T, dtype: torch.dtype = torch.float64) -> T:
+    """A copy of a module, a call or a tensor with every floating-point tensor in `dtype`, and the same strides."""
+    return clone(value, lambda flat: flat.to(dtype if flat.is_floating_point() else flat.dtype, copy=True))
+
+
+def rows(tensor: Tensor) -> Tensor:
+    """As a float64 matrix. Short rows are joined, since a few elements may all cancel to nearly nothing."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.double().reshape(-1, 1)
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    lengths = (math.prod(tensor.shape[dimension:]) for dimension in reversed(range(tensor.ndim)))
+    return tensor.double().reshape(-1, next((n for n in lengths if n >= _SHORTEST_ROW), max(tensor.numel(), 1)))
+
+
+def compare(
+    name: str, actual: Tensor, exact: Tensor, eager: Tensor, *others: Tensor, conditioning: Conditioning | None = None
+) -> Verdict:
+    """Judges `actual`, which the reason calls `name`. `others`, such as stock compile's result, also set the allowance.
+
+    The reason gives places and sizes of errors, and never a value.
+    """
+    if (actual.shape, actual.dtype) != (eager.shape, eager.dtype):
+        found, wanted = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (actual, eager))
+        return Verdict(False, f"{name} is {found}, where the reference gives {wanted}")
+    if not actual.numel():
+        return Verdict(True, f"{name} is empty", 0, 0)
+    if not floor(eager.dtype):
+        return _compare_whole_numbers(name, actual, exact, (eager, *others), conditioning)
+    ours, truth, stock = rows(actual), rows(exact), [rows(tensor) for tensor in (eager, *others)]
+    huge = torch.finfo(eager.dtype).max / 2  # Masks use the largest number as an infinity.
+    if not all(tensor.abs().max() < huge for tensor in (ours, truth, *stock)):
+        asked = (truth.abs() < huge) & torch.stack([tensor.abs() < huge for tensor in stock]).all(0)
+        infinite = (truth.abs() >= huge) & (stock[0].abs() >= huge) & (truth.sign() == stock[0].sign())
+        matches = (ours.sign() == truth.sign()) & (ours.abs() >= huge) & (ours.isinf() == stock[0].isinf())
+        if (wrong := asked & ~ours.isfinite()).any():
+            return _miscount(name, "is NaN, infinite or unwritten where the reference is finite", wrong, actual)
+        if (wrong := infinite & ~matches & (ours != truth)).any():
+            return _miscount(name, "lacks the reference's infinities", wrong, actual)
+        ours, truth, *stock = (tensor.where(asked, 0) for tensor in (ours, truth, *stock))
+    return _compare_finite(name, ours - truth, truth, [tensor - truth for tensor in stock], actual, conditioning)
+
+
+def _compare_finite(
+    name: str, error: Tensor, truth: Tensor, stock: list[Tensor], like: Tensor, conditioning: Conditioning | None
+) -> Verdict:
+    least, info = floor(like.dtype), torch.finfo(like.dtype)
+    underflow = info.tiny * (info.eps if like.dtype == torch.float16 else 1)
+    ours, size = error.norm(dim=1), truth.norm(dim=1)
+    theirs = torch.stack([tensor.norm(dim=1) for tensor in stock]).amax(0)
+    their_peaks = torch.stack([tensor.abs().amax(1) for tensor in stock]).amax(0)
+    eager_error = _ratio(theirs.norm(), size.norm())
+    if conditioning:
+        # Eager's error in a row is one draw. Its level, shared out by each row's sensitivity, is a steadier figure.
+        gain = (theirs / conditioning.drift)[conditioning.drift > 0].nanmedian().nan_to_num(0).clamp(max=8)
+        drift = conditioning.drift * (gain if error.numel() >= _ENOUGH_DRAWS else gain.clamp(min=1))
+        theirs = theirs.maximum(drift)
+    # A row that is nearly all zeros, as after a ReLU, carries the same noise as its neighbours.
+    typical = theirs[theirs > 0].nanmedian().nan_to_num(0) if theirs.count_nonzero() > 2 else theirs.min()
+    allowed = 4 * theirs.maximum(typical) + 2 * least * size + underflow * error.shape[1] ** 0.5
+    kept = torch.ones_like(ours, dtype=torch.bool)
+    if conditioning:
+        reach = 4 * conditioning.jump + 32 * (drift - info.eps * size).clamp(min=0)
+        unstable = (ours > allowed / 2) & (ours <= reach)
+        jumped = (theirs > 4 * typical + 2 * least * size) & (theirs <= reach)
+        kept = ~_within_quota(unstable, ours / allowed, jumped)
+        their_peaks = their_peaks.maximum(drift / error.shape[1] ** 0.5)
+    peaks, largest = error.abs().amax(1) * kept, truth.abs().max()
+    total, whole = (ours * kept).norm(), size.norm()
+    allowed_total = 2 * theirs.norm() + least * whole + underflow * error.numel() ** 0.5
+    allowed_peak = 4 * their_peaks.max() + 4 * least * largest + underflow
+    relative, bad_rows = _ratio(total, whole), kept & (ours > allowed)
+    if total > allowed_total:
+        row, fault = peaks.argmax(), _excess("its norm", total, allowed_total, whole)
+    elif peaks.max() > allowed_peak:
+        row, fault = peaks.argmax(), _excess("its largest value", peaks.max(), allowed_peak, largest)
+    elif bad_rows.any():
+        row = (ours / allowed * kept).argmax()
+        fault = _excess("a row's norm", ours[row], allowed[row], size[row])
+    else:
+        left_out = f", leaving out {int((~kept).sum())} unstable rows of {len(kept)}" if not kept.all() else ""
+        reason = f"{name} has a relative error of {relative:.2g}, and eager {eager_error:.2g}{left_out}"
+        return Verdict(True, reason, relative, eager_error)
+    at = _place(int(row) * error.shape[1] + int(error[row].abs().argmax()), like)
+    spread = f"{int(bad_rows.sum())} of {len(ours)} rows are wrong"
+    return Verdict(False, f"{name} {fault}; the worst element is at {at}, and {spread}", relative, eager_error)
+
+
+def _compare_whole_numbers(
+    name: str, actual: Tensor, exact: Tensor, stock: tuple[Tensor, ...], conditioning: Conditioning | None
+) -> Verdict:
+    wrong = torch.stack([actual != tensor for tensor in (exact, *stock)]).all(0).flatten()
+    if conditioning:
+        unstable = wrong & (conditioning.jump + conditioning.drift > 0)
+        wrong &= ~_within_quota(unstable, unstable.double(), (stock[0] != exact).flatten())
+    if wrong.any():
+        most = (actual.double() - stock[0].double()).flatten()[wrong].abs().max()
+        return _miscount(name, f"differs from the reference by up to {most:.3g}", wrong, actual)
+    return Verdict(True, f"{name} matches", 0, 0)
+
+
+def _within_quota(unstable: Tensor, badness: Tensor, eager_jumped: Tensor) -> Tensor:
+    """The worst unstable rows: a few percent of all, and more where eager itself jumps in many."""
+    quota = math.ceil(_UNSTABLE_SHARE * len(unstable)) + 2 * int(eager_jumped.sum()) + 1
+    worst = (badness * unstable).topk(min(quota, len(unstable))).indices
+    return unstable & torch.zeros_like(unstable).index_fill(0, worst, True)
+
+
+def _excess(of: str, error: Tensor, allowed: Tensor, scale: Tensor) -> str:
+    if not scale:
+        return f"is off by {error:.3g} where the reference is zero"
+    return f"is off by {error / scale:.3g} of {of}, where {allowed / scale:.3g} is allowed"
+
+
+def _miscount(name: str, fault: str, wrong: Tensor, like: Tensor) -> Verdict:
+    at = _place(int(wrong.flatten().byte().argmax()), like)
+    return Verdict(False, f"{name} {fault}, in {int(wrong.sum())} of {wrong.numel()} elements, first at {at}")
+
+
+def _place(index: int, like: Tensor) -> list[int]:
+    index //= 2 if like.is_complex() else 1
+    return [index // math.prod(like.shape[dimension + 1 :]) % size for dimension, size in enumerate(like.shape)]
+
+
+def _ratio(error: Tensor, scale: Tensor) -> float:
+    return float(error / scale) if scale else float(error > 0)

@@ -1,0 +1,58 @@
+"""The fork server: imports torch once, then forks on order. It never runs an operator or starts CUDA."""
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+
+import torch
+
+from kernelgrove.profiling.workers.jobs import serve_jobs
+from kernelgrove.profiling.workers.keeper import keep
+from kernelgrove.profiling.workers.protocol import PACKET_BYTES, Spawn
+
+
+def serve(orders: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # An import may run an operator, and a fork hangs once OpenMP has started threads.
+    tried: set[str] = set()
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(orders, PACKET_BYTES, 2)
+        if not message:
+            return
+        spawn: Spawn = pickle.loads(message)
+        _preload([name for name in spawn.libraries if name not in tried])
+        tried.update(spawn.libraries)
+        if os.fork() == 0:
+            try:
+                orders.close()
+                control, channel = (socket.socket(fileno=descriptor) for descriptor in descriptors)
+                keep(control, channel, spawn, lambda: serve_jobs(channel, spawn, threads))  # noqa: B023
+            except ConnectionError:
+                pass
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _preload(names: list[str]) -> None:
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or a subprocess's exit status would be lost.
+    for name in names:
+        with contextlib.suppress(Exception):  # The job that needs it meets the same error, and reports it.
+            importlib.import_module(name)
+    signal.signal(signal.SIGCHLD, previous)
+    gc.freeze()  # Or each fork's first collection would copy every page.
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv.pop())))
+    os._exit(0)
