@@ -1,19 +1,23 @@
 """The exported package: one module for each target, their kernels, their guards and the runtime."""
 
+import ast
+import contextlib
 import functools
 import json
 import keyword
 import re
-from collections.abc import Sequence
-from importlib.resources import files
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from subprocess import CalledProcessError
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.export.folder import check_destination, write_package
+from kernelgrove.core.export.formatting import formatted
 from kernelgrove.core.export.templates import render
 from kernelgrove.core.types import Finish, Target
 
-__all__ = ["check_destination", "module_name", "render_package", "write_package"]
+__all__ = ["check_destination", "module_name", "render_package", "tidied", "write_package"]
 
 _TAKEN = ("apply", "remove", "stats", "kernels", "benchmark", "workload", "partial", "nn", "test_model")
 _KERNELS_INIT = '"""The kernels that the modules beside this folder launch."""\n'
@@ -34,6 +38,17 @@ def render_package(winners: Sequence[tuple[Target, Candidate]], finish: Finish =
     if guards:
         package["_guards.py"] = render("_guards.py", guards=guards)
     return package | _runtime_for(package["__init__.py"])
+
+
+def tidied(package: Mapping[str, str]) -> dict[str, str]:
+    """Formats the Python files. One whose syntax tree would change stays as it is: that tree is what was approved."""
+    tidy = dict(package)
+    for path, source in package.items():
+        if path.endswith(".py") and source != _runtime_files().get(path):
+            with contextlib.suppress(SyntaxError, CalledProcessError):  # A kernel file that nothing imports.
+                if ast.dump(ast.parse(text := formatted(source))) == ast.dump(ast.parse(source)):
+                    tidy[path] = text
+    return tidy
 
 
 def module_name(target: Target) -> str:
@@ -63,11 +78,11 @@ def _runtime_for(source: str) -> dict[str, str]:
     while waiting:
         for name in _RUNTIME_IMPORT.findall(waiting.pop()):
             if name != "_guards" and f"{name}.py" not in found:
-                found[f"{name}.py"] = _runtime_file(name)
+                found[f"{name}.py"] = _runtime_files()[f"{name}.py"]
                 waiting.append(found[f"{name}.py"])
     return found
 
 
 @functools.cache
-def _runtime_file(name: str) -> str:
-    return (files("kernelgrove.core.runtime") / f"{name}.py").read_text("utf-8")
+def _runtime_files() -> dict[str, str]:
+    return {file.name: file.read_text("utf-8") for file in (Path(__file__).parents[1] / "runtime").glob("_*.py")}

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from importlib.resources import files
 from typing import Any
 
 import jinja2
 
+from kernelgrove.assets import ASSETS
 
-def render(name: str, **values: Any) -> str:
+
+def render(name: str, /, **values: Any) -> str:
     """Values go into Python through the `literal` filter, and into Markdown through `text` or `code`."""
     return _template(name).render(values)
 
@@ -19,7 +20,7 @@ def _template(name: str) -> jinja2.Template:
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters.update(literal=repr, text=_markdown_text, code=_markdown_code)
-    return environment.from_string((files("kernelgrove.assets") / "templates" / f"{name}.jinja").read_text("utf-8"))
+    return environment.from_string((ASSETS / "templates" / f"{name}.jinja").read_text("utf-8"))
 
 
 def _markdown_text(value: Any) -> str:
