@@ -36,15 +36,15 @@ class Rounds:
 
     def timing(self, name: str) -> Timing:
         has_device = all(sample.device_ms is not None for sample in self.samples[name])
-        return Timing(median(self._times(name, False)), median(self._times(name, True)) if has_device else None)
+        return Timing(median(self.times(name, False)), median(self.times(name, True)) if has_device else None)
 
     def speedup(self, name: str, over: str, *, on_device: bool = False) -> Interval:
         """How many times faster `name` is than `over`, from each round's ratio. It is a win if `low` is above 1."""
-        pairs = zip(self._times(over, on_device), self._times(name, on_device), strict=True)
+        pairs = zip(self.times(over, on_device), self.times(name, on_device), strict=True)
         ratio = median([theirs / ours for theirs, ours in pairs])
         return Interval(ratio.value, ratio.low / (1 + self.bias), ratio.high * (1 + self.bias))
 
-    def _times(self, name: str, on_device: bool) -> list[float]:
+    def times(self, name: str, on_device: bool) -> list[float]:
         return [s.device_ms if on_device and s.device_ms is not None else s.wall_ms for s in self.samples[name]]
 
 

@@ -1,7 +1,8 @@
 """Compares a tensor with a high-precision reference, allowing a few times the error that eager itself makes."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -130,7 +131,8 @@ def _compare_whole_numbers(
         wrong &= ~_within_quota(unstable, unstable.double(), (stock[0] != exact).flatten())
     if wrong.any():
         most = (actual.double() - stock[0].double()).flatten()[wrong].abs().max()
-        return _miscount(name, f"differs from the reference by up to {most:.3g}", wrong, actual)
+        verdict = _miscount(name, f"differs from the reference by up to {most:.3g}", wrong, actual)
+        return replace(verdict, error=float(wrong.double().mean()))
     return Verdict(True, f"{name} matches", 0, 0)
 
 
@@ -152,9 +154,13 @@ def _miscount(name: str, fault: str, wrong: Tensor, like: Tensor) -> Verdict:
     return Verdict(False, f"{name} {fault}, in {int(wrong.sum())} of {wrong.numel()} elements, first at {at}")
 
 
+def place(index: int, shape: Sequence[int]) -> list[int]:
+    """The position of an element, from its number in the flattened tensor."""
+    return [index // math.prod(shape[dimension + 1 :]) % size for dimension, size in enumerate(shape)]
+
+
 def _place(index: int, like: Tensor) -> list[int]:
-    index //= 2 if like.is_complex() else 1
-    return [index // math.prod(like.shape[dimension + 1 :]) % size for dimension, size in enumerate(like.shape)]
+    return place(index // 2 if like.is_complex() else index, like.shape)
 
 
 def _ratio(error: Tensor, scale: Tensor) -> float:

@@ -13,7 +13,7 @@ _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.
 _SYSTEM = ("etc/ld.so.*", "etc/alternatives", "etc/localtime", "sys", "usr/local/cuda*", "opt/nvidia", "opt/rh")
 _PASSED_ON = (
     *("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
-    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NVIDIA_TF32_OVERRIDE", "PYTORCH_JIT"),
+    *("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "MKL_NUM_THREADS", "NVIDIA_TF32_OVERRIDE", "PYTORCH_JIT"),
 )
 
 

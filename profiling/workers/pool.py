@@ -22,7 +22,7 @@ from kernelgrove.profiling.workers.worker import Worker, WorkerFailed
 
 T = TypeVar("T")
 _START_SECONDS = 300
-_ALWAYS = ("kernelgrove.core.workload", "kernelgrove.profiling.evaluation.subject")
+_ALWAYS = tuple(f"kernelgrove.profiling.evaluation.{name}" for name in ("subject", "reference", "jobs"))
 
 
 class Workers:

@@ -1,0 +1,1 @@
+"""The steps of one evaluation. `subject`, `reference`, `blocks`, `loading` and `jobs` run in workers."""

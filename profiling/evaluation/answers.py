@@ -1,0 +1,99 @@
+"""The reference's answers for one target: made once, kept where no candidate can read, and used for every verdict."""
+
+import contextlib
+import secrets
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from kernelgrove.core.types import Verdict
+from kernelgrove.core.verify.trials import Trial
+from kernelgrove.profiling.evaluation.source import RESULT, Expected, Outline, Source
+from kernelgrove.profiling.workers import Worker, WorkerFailed
+
+_REFERENCE = "kernelgrove.profiling.evaluation.reference:Reference"
+_RULE = "kernelgrove.profiling.evaluation.jobs:rule"
+_SECONDS = 600
+_TIMED_CHECKS = 2
+
+
+class Answers:
+    def __init__(self, source: Source, open_worker: Callable[[], Worker], scratch: Path) -> None:
+        self.source, self._open = source, open_worker
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._lock = threading.Lock()
+        self._outline: Outline | None = None
+        self._expected: dict[Trial, tuple[Expected, Path] | None] = {}
+        self._conditioning: dict[Trial, Path | None] = {}
+        self._secret = secrets.randbits(30)
+
+    @property
+    def outline(self) -> Outline:
+        if self._outline is None:
+            with self._session() as reference:
+                self._outline = reference().call("outline", Outline, timeout=_SECONDS)
+        return self._outline
+
+    def timed(self, call: int) -> list[Trial]:
+        """Trials to hide among the timed calls."""
+        return [Trial("shifted", call=call, seed=self._secret + index) for index in range(_TIMED_CHECKS)]
+
+    def expect(self, trials: Sequence[Trial]) -> dict[Trial, Expected]:
+        """Leaves out the trials that do not apply, and those whose values the reference itself refuses."""
+        with self._session() as reference:
+            for trial in trials:
+                if trial not in self._expected:
+                    self._expected[trial] = self._make(trial, reference)
+            return {trial: made[0] for trial in trials if (made := self._expected[trial])}
+
+    def rule(self, judge: Worker, trial: Trial, actual: Path) -> Verdict:
+        """The costly look at the reference's conditioning is taken only for a trial that fails without it."""
+        _, expected = self._expected[trial] or (None, None)
+
+        def ask(conditioning: Path | None) -> tuple[Verdict, bool]:
+            args = actual, expected, conditioning, self.source.device
+            return judge.call(_RULE, tuple[Verdict, bool], *args, timeout=_SECONDS)
+
+        verdict, may_be_unstable = ask(None)
+        if may_be_unstable and (conditioning := self._condition(trial)):
+            verdict, _ = ask(conditioning)
+        return verdict
+
+    def new_file(self) -> Path:
+        return self._folder / secrets.token_hex(8)
+
+    def _make(self, trial: Trial, reference: Callable[[], Worker]) -> tuple[Expected, Path] | None:
+        worker = reference()
+        try:
+            expected = worker.call("expect", Expected | None, trial, worker.folder / RESULT, timeout=_SECONDS)
+        except WorkerFailed as failure:
+            worker.close()  # On a GPU, a failed assertion has broken its context.
+            if trial.values == "recorded" or failure.outcome == "timeout":
+                raise WorkerFailed("error", f"The reference itself failed on {trial}: {failure.reason}") from None
+            return None
+        return expected and (expected, worker.take(RESULT, self.new_file()))
+
+    def _condition(self, trial: Trial) -> Path | None:
+        with self._session() as reference:
+            if trial not in self._conditioning:
+                self._conditioning[trial] = None
+                with contextlib.suppress(WorkerFailed):  # The reference may refuse the moved inputs.
+                    worker = reference()
+                    worker.call("condition", None, trial, worker.folder / RESULT, timeout=_SECONDS)
+                    self._conditioning[trial] = worker.take(RESULT, self.new_file())
+            return self._conditioning[trial]
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Callable[[], Worker]]:
+        """Gives the reference's worker on demand, and closes it afterwards to free the device's memory."""
+        with self._lock, contextlib.ExitStack() as stack:
+            opened: list[Worker] = []
+
+            def reference() -> Worker:
+                if not opened or opened[-1].closed:
+                    opened.append(stack.enter_context(self._open()))
+                    opened[-1].hold(_REFERENCE, self.source, timeout=_SECONDS)
+                return opened[-1]
+
+            yield reference

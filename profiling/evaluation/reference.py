@@ -1,0 +1,119 @@
+"""The worker that runs the target's own code, as it is and in high precision. It never loads a candidate."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelgrove.core.recording import clone, tensors
+from kernelgrove.core.verify import conditioning
+from kernelgrove.core.verify.judge import DRAWN, EXACT
+from kernelgrove.core.verify.leaves import arguments
+from kernelgrove.core.verify.observe import Observation, Watch, change
+from kernelgrove.core.verify.stage import attributes
+from kernelgrove.core.verify.tolerance import floor, widen
+from kernelgrove.core.verify.trials import Trial
+from kernelgrove.core.verify.values import unexpanded
+from kernelgrove.core.workload import seed_everything
+from kernelgrove.profiling.evaluation.runner import Runner
+from kernelgrove.profiling.evaluation.source import Expected, Outline, Source
+
+
+class Reference(Runner):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._precisions = [torch.float64, torch.float32]
+
+    def outline(self) -> Outline:
+        found = [[tensor for _, tensor in tensors(call)] for call in self.calls]
+        sizes = tuple(", ".join(str(list(tensor.shape)) for tensor in each[:3]) for each in found)
+        call_bytes = tuple(sum(tensor.untyped_storage().nbytes() for tensor in each) for each in found)
+        weight_bytes = sum(tensor.nbytes for tensor in self.loaded.state.recorded.values())
+        return Outline(len(self.loaded.recording.calls), sizes, call_bytes, weight_bytes)
+
+    def expect(self, trial: Trial, file: Path) -> Expected | None:
+        """None for a trial that has nothing to vary."""
+        natures = (*self.inputs(trial.call).natures, *self.loaded.state.natures.values())
+        roles = {nature.role for nature in natures}
+        applies = {"masks": "mask" in roles, "indices": any(n.role == "index" for n in self.inputs(trial.call).natures)}
+        if not (applies | {"layer indices": bool(self.loaded.recording.indices)}).get(trial.other, True):
+            return None
+        seed_everything(0)
+        untouched = self._random_state()
+        if not self._earlier:  # A reference that reuses its own output shows that only from its second call on.
+            self.observe(trial, None)
+        seen = self.observe(trial, None)
+        is_stateful = any("`self." in name for name in (*seen.tensors, *seen.facts))
+        names = (*seen.tensors, *seen.facts)
+        draws = self.draw(trial, None, list(seen.tensors)) if self._random_state() != untouched else {}
+        draws = {name: each for name, each in draws.items() if change(each[:1].expand_as(each).contiguous(), each)}
+        exact = self._exact(trial, seen)
+        seen.tensors.update({DRAWN + name: each for name, each in draws.items()})
+        seen.tensors.update({EXACT + name: tensor for name, tensor in exact.items()})
+        seen.save(file)
+        return Expected(names, tuple(draws), is_stateful)
+
+    def condition(self, trial: Trial, file: Path) -> None:
+        seen = self.observe(trial, None)
+        self._exact(trial, seen)
+        found = (*(tensor for _, tensor in tensors(self.calls[trial.call])), *self.loaded.state.recorded.values())
+        coarsest = max((torch.float32, *(t.dtype for t in found if t.element_size() > 1)), key=floor)
+        precision = next(iter(self._precisions), None)
+        measured = conditioning.measure(lambda jitter: self._run(trial, seen, precision, jitter), coarsest)
+        Observation({name: torch.stack([each.drift, each.jump]) for name, each in measured.items()}).save(file)
+
+    def _exact(self, trial: Trial, eager: Observation) -> dict[str, Tensor]:
+        """In the highest precision that the code allows. With none, eager is its own truth."""
+        while self._precisions:
+            try:
+                exact = self._run(trial, eager, self._precisions[0], lambda _: None)
+            except Exception:
+                self._precisions.pop(0)
+                continue
+            alike = {
+                name: t for name, t in exact.items() if name in eager.tensors and t.shape == eager.tensors[name].shape
+            }
+            return {name: t.float() if floor(eager.tensors[name].dtype) > 1e-4 else t for name, t in alike.items()}
+        return {}
+
+    def _run(
+        self, trial: Trial, eager: Observation, precision: torch.dtype | None, jitter: conditioning.Jitter
+    ) -> dict[str, Tensor]:
+        call = self.stage(trial)
+        module, call = widen((self.loaded.module, call), precision) if precision else clone((self.loaded.module, call))
+        inputs = self.inputs(trial.call)
+        data = [t for (_, t), nature in zip(tensors(call), inputs.natures, strict=True) if nature.role == "data"]
+        for tensor in {id(t): t for t in data or module.parameters() if t.is_floating_point()}.values():
+            jitter(unexpanded(tensor))
+        weights = {f"self.{name}": t for name, t in (*module.named_parameters(), *module.named_buffers())}
+        is_stateful = any("`self." in name for name in eager.tensors)
+
+        def state() -> dict[str, object]:
+            buffers = {f"self.{name}": tensor for name, tensor in module.named_buffers()}
+            return arguments(module, call) | (attributes(module) | weights | buffers if is_stateful else {})
+
+        watch = Watch(state)
+        seed_everything(0)
+        with _precisely(precision):
+            return watch.observe(call.into(module), eager.tensors).tensors
+
+    def _random_state(self) -> object:
+        on_gpu = torch.cuda.get_rng_state().tolist() if self.is_gpu else None
+        return torch.get_rng_state().tolist(), on_gpu, random.getstate(), repr(np.random.get_state())
+
+
+@contextlib.contextmanager
+def _precisely(precision: torch.dtype | None) -> Iterator[None]:
+    """Tensors that the code makes are as wide as its inputs, and convolutions do not round to TF32."""
+    default, tf32 = torch.get_default_dtype(), torch.backends.cudnn.allow_tf32
+    torch.set_default_dtype(precision or default)
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
+        torch.backends.cudnn.allow_tf32 = tf32

@@ -1,0 +1,47 @@
+"""Runs a finalist under compute-sanitizer, which finds stray accesses that leave the result right."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kernelgrove.profiling.evaluation.source import Source
+
+JOB = "kernelgrove.profiling.sanitizer:sanitize"
+_PREFIX = "========= "
+
+
+@dataclass(frozen=True)
+class Finding:
+    fault: str = ""
+    skipped: str = ""
+    """Why the check could not be made."""
+
+
+def sanitize(source: Source, folder: Path) -> Finding:
+    """A job. The program needs a process that it starts itself, which inherits this worker's confinement."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"])
+    if not (program := shutil.which("compute-sanitizer", path=path)):
+        return Finding(skipped="compute-sanitizer is not installed, so stray reads were not looked for.")
+    command = [program, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
+    command += [sys.executable, "-P", "-m", "kernelgrove.profiling.evaluation.once", json.dumps(asdict(source))]
+    # Inside one of the caching allocator's large blocks, no access is out of bounds.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True, errors="replace")
+    return read_report(done.stdout, done.returncode)
+
+
+def read_report(output: str, status: int) -> Finding:
+    lines = [line.removeprefix(_PREFIX).strip() for line in output.splitlines() if line.startswith(_PREFIX)]
+    first = next((at for at, line in enumerate(lines) if re.match(r"Invalid|Misaligned|Out-of-range", line)), None)
+    if first is not None:
+        details = [line for line in lines[first : first + 5] if not line.startswith(("Saved", "Host"))]
+        return Finding(fault=re.sub(r" at 0x[0-9a-f]+|\+0x[0-9a-f]+", "", " ".join(details)))
+    if status or "ERROR SUMMARY: 0 errors" not in lines:
+        said = next((line for line in lines if line.startswith("Error")), f"exit status {status}")
+        return Finding(skipped=f"compute-sanitizer could not run ({said}), so stray reads were not looked for.")
+    return Finding()
