@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kernelgrove.core.errors import BadInput, KernelgroveError
+from kernelgrove.core.errors import KernelgroveError
 from kernelgrove.core.types import Settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -108,13 +108,12 @@ def export(
         Path | None, typer.Option(metavar="PATH", help="Commit to a new branch of this repository.")
     ] = None,
     patch: Annotated[Path | None, typer.Option(metavar="FILE", help="Write that commit for git am.")] = None,
+    name: Annotated[str, typer.Option(help="The package's name in the repository.")] = "fast_model",
 ) -> None:
     """Hand over a finished run as a package, a branch or a patch."""
-    if out is None and repo is None and patch is None:
-        raise BadInput("Say where to: --out DIR, --repo PATH or --patch FILE.")
     from kernelgrove.app.terminal import commands
 
-    commands.export(run, out, repo, patch)
+    commands.export(run, out, repo, patch, name)
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import random
 import sys
 import traceback
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -58,10 +60,11 @@ def load_workload(name: str | Path, device: str, seed: int = 0, free: Sequence[s
 
 
 def _read(file: Path, seed: int) -> tuple[nn.Module, list[Any], Callable[..., Any] | None]:
-    module = import_file(file)
-    seed_everything(seed)
-    with blaming(file, "building the model"):
-        model = _build(module)
+    with mock.patch.dict(os.environ, KERNELGROVE_DISABLE="1"):  # The file may apply an earlier export.
+        module = import_file(file)
+        seed_everything(seed)
+        with blaming(file, "building the model"):
+            model = _build(module)
     with blaming(file, "making the inputs"):
         given = [_function(module, "get_inputs")(), *getattr(module, "get_samples", list)()]
     return model, given, getattr(module, "run", None)
@@ -89,16 +92,21 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def import_file(file: Path) -> ModuleType:
-    """Imports a file as its own project would, so that absolute and relative imports from there both work."""
+def import_roots(file: Path) -> list[Path]:
+    """Where the file's own project would look for its imports. The first holds the file's top package."""
     project = next((p for p in file.parents if any((p / mark).exists() for mark in _PROJECT_MARKS)), file.parent)
     top = file.parent
     while (top / "__init__.py").exists():
         top = top.parent
-    folders = [top, project, project / "src", file.parent]
-    sys.path[:0] = dict.fromkeys(str(folder) for folder in folders if folder.is_dir())
-    name = ".".join(file.relative_to(top).with_suffix("").parts)
-    with blaming(file, "importing it"), _own_arguments(file):
+    return [folder for folder in dict.fromkeys([top, project, project / "src", file.parent]) if folder.is_dir()]
+
+
+def import_file(file: Path) -> ModuleType:
+    """Imports a file so that absolute and relative imports from its project both work."""
+    roots = import_roots(file)
+    sys.path[:0] = map(str, roots)
+    name = ".".join(file.relative_to(roots[0]).with_suffix("").parts)
+    with blaming(file, "importing it"), mock.patch.object(sys, "argv", [str(file)]):
         if "." not in file.stem and name not in sys.modules and file.suffix == ".py":
             return importlib.import_module(name)
         # No import statement can reach this file, so its classes will be pickled by value.
@@ -120,15 +128,6 @@ def blaming(file: Path, doing: str) -> Iterator[None]:
         lines = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == file]
         where = f"{file.name}, line {lines[-1].lineno}" if lines else file.name
         raise BadInput(f"{where}: {doing} raised {type(error).__name__}: {str(error)[:500]}") from error
-
-
-@contextmanager
-def _own_arguments(file: Path) -> Iterator[None]:
-    ours, sys.argv = sys.argv, [str(file)]
-    try:
-        yield
-    finally:
-        sys.argv = ours
 
 
 def _build(module: ModuleType) -> nn.Module:

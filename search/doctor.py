@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 from kernelgrove.core.errors import KernelgroveError
-from kernelgrove.profiling.cards import cards
+from kernelgrove.profiling.nvml import cards
 from kernelgrove.profiling.sandbox import confinement
 from kernelgrove.profiling.workers import Workers
 from kernelgrove.search.proposers.choose import has_credentials

@@ -11,6 +11,7 @@ from kernelgrove.search.baselines import Baselines
 from kernelgrove.search.finish import finish
 from kernelgrove.search.loop import search
 from kernelgrove.search.playbook.proposer import Playbook
+from kernelgrove.search.profiles import Profiler
 from kernelgrove.search.proposers.choose import choose_proposers
 from kernelgrove.storage.store import Store
 
@@ -40,7 +41,8 @@ def _optimize(store: Store, run: Run, workers: Workers) -> None:
     with closing(Baselines(store, run, trace, workers)) as baselines:
         baselines.start()
         store.set_status(run.id, "searching")
-        search(store, run, trace, choose_proposers(store, run, Playbook(workers)), evaluator)
+        with Profiler(store, trace, workers, run.settings.sandbox) as profiler:
+            search(store, run, trace, choose_proposers(store, run, Playbook(workers)), evaluator, profiler)
         if store.requested(run.id) == "stop":
             store.set_status(run.id, "stopped")
             return

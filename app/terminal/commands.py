@@ -1,5 +1,6 @@
 """The commands that do more than one thing."""
 
+import textwrap
 from pathlib import Path
 
 from kernelgrove.app.terminal import approval
@@ -9,7 +10,7 @@ from kernelgrove.app.terminal.reports import print_run
 from kernelgrove.core.errors import KernelgroveError
 from kernelgrove.core.export.folder import check_destination
 from kernelgrove.core.types import Settings
-from kernelgrove.search.export import export_run
+from kernelgrove.search.export import PACKAGE, export_run
 from kernelgrove.search.launch import checked
 from kernelgrove.search.review import awaiting_approval
 from kernelgrove.search.run import execute
@@ -48,14 +49,26 @@ def _work(store: Store, run_id: str, out: Path | None, is_json: bool) -> None:
         export(run_id, out, None, None)
 
 
-def export(run: str, out: Path | None, repo: Path | None, patch: Path | None) -> None:
+def export(run: str, out: Path | None, repo: Path | None, patch: Path | None, name: str = PACKAGE) -> None:
     store = Store()
     found = store.run(run)
     winners = [store.node(node) for node in (found.result.plan.winners if found.result else ())]
     for node in awaiting_approval(store, found.id, winners) if approval.can_ask() else ():
         if not approval.ask(store, node):
             break
-    say(export_run(store, found.id, out=out, repo=repo, patch=patch).summary)
+    done = export_run(store, found.id, out=out, repo=repo, patch=patch, name=name)
+    if done.branch:
+        say(f"Committed {done.package} to the branch {done.branch}. Your working tree is as it was.")
+    elif done.patch:
+        say(f"Wrote {done.patch}. Apply it with `git am`.")
+    elif out:
+        say(f"Wrote the package {done.package}.")
+    for note in done.notes:
+        say(note)
+    if done.edited:
+        say(f"It calls `apply` in {done.edited}.")
+    elif done.lines:
+        say(f"Add these lines where the model is built:\n{textwrap.indent(done.lines, '    ')}")
 
 
 def show(run: str, is_json: bool, as_trajectories: bool) -> None:

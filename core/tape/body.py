@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from kernelgrove.core.tape.graph import Tape, Untapeable, is_tensor, nodes_in, notes, op, size, users, value
 from kernelgrove.core.tape.sizes import is_argument
-from kernelgrove.core.tape.spelling import Speller
+from kernelgrove.core.tape.spelling import Speller, is_literal
 
 _LONGEST_INLINE = 60
 _RESULTS = {"getitem": "part", "out": "projected", "linear": "projected", "add": "total", "gated": "hidden"}
@@ -140,16 +140,25 @@ class Body:
 
     def _arguments(self) -> str:
         replies: dict[str, list[str]] = {}
-        effects = [node for node in self._done if notes(node).effect]
-        for node in self._done if effects else ():
-            owner = node.all_input_nodes[0]
-            if notes(node).effect == "call" and owner.op == "placeholder" and not is_tensor(owner):
-                replies.setdefault(str(owner.target), []).append(ast.unparse(self._spelled[node]))
-            elif not (node.target is operator.getitem and isinstance(value(owner), tuple)):
+        last = max((at for at, node in enumerate(self._done) if notes(node).effect), default=-1)
+        for node in self._done[: last + 1]:
+            root = node
+            while notes(root).opaque:
+                root = root.all_input_nodes[0]
+            if root.op != "placeholder" or is_tensor(root) or not _can_repeat(node):
                 raise Untapeable("it takes a decision after a change that cannot be repeated")
+            if notes(node).effect == "call":
+                replies.setdefault(str(root.target), []).append(ast.unparse(self._spelled[node]))
         parts = ["self"]
         for name, parameter in self.tape.signature.parameters.items():
             text = f"Replayed({name}, [{', '.join(replies[name])}])" if name in replies else name
             prefix = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**", parameter.KEYWORD_ONLY: f"{name}="}
             parts.append(prefix.get(parameter.kind, "") + text)
         return ", ".join(parts)
+
+
+def _can_repeat(use: Node) -> bool:
+    """Whether a use of an object gives the same again, though the object has changed since. Calls are replayed."""
+    is_item = use.target is operator.getitem and isinstance(value(use.args[0]), tuple)
+    is_object = not (is_literal(value(use)) or is_tensor(use) or isinstance(value(use), tuple))
+    return bool(notes(use).effect) or is_item or is_object

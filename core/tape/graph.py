@@ -67,13 +67,15 @@ class Kernel:
 
     module: str
     name: str
+    alias: str = ""
+    """What the candidate calls it, if a parameter has its name."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{self.name} is printed, not run")
 
     @property
     def __name__(self) -> str:
-        return self.name
+        return self.alias or self.name
 
 
 def size(tensor: torch.Tensor, dim: int) -> int:

@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
@@ -21,11 +22,12 @@ _IMPORTS = {
     r"\bF\.": "import torch.nn.functional as F",
 }
 REPLAYED = Kernel("replayed", "Replayed")
+_GLOBALS = ("torch", "F", "Literal", REPLAYED.name)
 
 
 def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[Knob]] = lambda _: ()) -> str:
     """Uses the tape up. Raises `Untapeable` if a guard can be checked neither beforehand nor on the way."""
-    kernels = {n.target for n in (*tape.graph.nodes, *tape.preparations) if isinstance(n.target, Kernel)}
+    kernels = _name_kernels(tape)
     constants = _lift_knobs(tape, knobs_of)
     device = _device(tape)
     inline: Speller = Speller(tape.module, lambda node: inline.step(node), device)
@@ -34,7 +36,7 @@ def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[K
         tape.graph.erase_node(node)
     serves = _take_early_guards(tape, inline)
     fold_submodules(tape)
-    reserved = {"self", "torch", "F", "Literal", REPLAYED.name, *constants, *(kernel.name for kernel in kernels)}
+    reserved = {"self", *_GLOBALS, *constants, *(kernel.__name__ for kernel in kernels)}
     forward = Body(tape, reserved, device).lines
     head = _parameters(tape.signature, inline)
     functions = {"prepare(self)": prepare, f"serves({head})": serves, f"forward({head})": forward}
@@ -52,6 +54,16 @@ def can_check_early(condition: Node) -> bool:
         if notes(node).effect in ("write", "call"):
             return not any(step >= node and (notes(step).opaque or notes(step).mutated) for step in steps)
     return True
+
+
+def _name_kernels(tape: Tape) -> set[Kernel]:
+    parameters = tape.signature.parameters
+    if hidden := [name for name in _GLOBALS if name in parameters]:
+        raise Untapeable(f"its parameter `{hidden[0]}` hides a name that candidates need")
+    for node in tape.graph.nodes:
+        if isinstance(node.target, Kernel) and node.target.name in parameters:
+            node.target = replace(node.target, alias=f"{node.target.name}_kernel")
+    return {node.target for node in tape.graph.nodes if isinstance(node.target, Kernel)}
 
 
 def _take_early_guards(tape: Tape, inline: Speller) -> list[str]:
@@ -119,8 +131,8 @@ def _docstring(text: str) -> ast.Module:
 
 def _imports(code: str, kernels: set[Kernel]) -> str:
     lines = [line for pattern, line in _IMPORTS.items() if re.search(pattern, code)] + [""]
-    used = [kernel for kernel in kernels if re.search(rf"(?<![.\w]){kernel.name}\(", code)]
+    used = [kernel for kernel in kernels if re.search(rf"(?<![.\w]){kernel.__name__}\(", code)]
     for module in sorted({kernel.module for kernel in used}):
-        names = sorted(kernel.name for kernel in used if kernel.module == module)
+        names = sorted(f"{k.name} as {k.alias}" if k.alias else k.name for k in used if k.module == module)
         lines.append(f"from .kernels.{module} import {', '.join(names)}")
-    return "\n".join(lines)
+    return "\n".join(lines).replace("\n\n\n", "\n\n")

@@ -32,6 +32,7 @@ _SIGNS = {
     "eq": "eq", "ne": "ne", "lt": "lt", "le": "le", "gt": "gt", "ge": "ge", "invert": "invert", "and": "and_",
     "or": "or_", "xor": "xor", "floordiv": "floordiv", "mod": "mod", "getitem": "getitem", "setitem": "setitem",
 }  # fmt: skip
+_PLUMBING = ("kernelgrove.core.", "torch._", "torch.overrides", "torch.nn.modules.module")
 _OPENED = (F.multi_head_attention_forward,)  # Written in Python, and hiding work that entries can match.
 
 
@@ -108,7 +109,7 @@ class Recorder(TorchFunctionMode):
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_property = func.__name__ == "__get__"
         name = func.__self__.__name__ if is_property else func.__name__
-        if name in _FIXED:
+        if name in _FIXED or (name == "_assert" and type(args[0]) is bool):
             return func(*unwrap(args), **unwrap(kwargs))
         if func in _OPENED:
             with self:
@@ -147,7 +148,7 @@ class Recorder(TorchFunctionMode):
         """Names values as the variables of the running code do, and notices a long loop there."""
         frames, frame = [], sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") != "kernelgrove.core.tape.record":
-            if not frame.f_globals.get("__name__", "").startswith(("torch.", "kernelgrove.core.")):
+            if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
                 frames.append(frame)
             frame = frame.f_back
         place = (self.scopes[-1].path if self.scopes else "", *((f.f_code, f.f_lasti) for f in frames))
@@ -157,7 +158,7 @@ class Recorder(TorchFunctionMode):
         for frame in reversed(frames):
             parameters = frame.f_code.co_varnames[: frame.f_code.co_argcount]
             for name, local in frame.f_locals.items():
-                if (node := step_of(local) or self.known.get(id(local))) and not name.startswith("_"):
+                if (node := step_of(local) or self.known.get(id(local))) and name[0] != "_" and name != "input":
                     kind = "hint" if name in parameters else "name"
                     setattr(notes(node), kind, getattr(notes(node), kind) or name)
 

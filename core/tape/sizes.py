@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelgrove.core.tape.graph import Tape, Untapeable, ancestors, argument, is_tensor, notes, op, size, value
+from kernelgrove.core.tape.graph import CASTS, Tape, Untapeable, ancestors, argument, is_tensor, notes, op, size, value
 
 Dimension = tuple[Node, int]
 
@@ -62,6 +62,8 @@ def _simplify(tape: Tape, dimensions: list[Dimension], free: set[Dimension]) -> 
     uncertain: set[Node] = set()  # Their sizes may follow a rule that no recorded call shows.
     moving: set[Node] = set()  # They may differ from one call, or one module, to the next.
     for node in list(tape.graph.nodes):
+        if node.target is size and node.args[0] in uncertain and not _look_back(node):
+            continue
         if notes(node).opaque or _clips(node) or uncertain.intersection(node.all_input_nodes):
             uncertain.add(node)
         if node.target is size and node not in uncertain:
@@ -71,13 +73,35 @@ def _simplify(tape: Tape, dimensions: list[Dimension], free: set[Dimension]) -> 
             if dimension in free or _varies(notes(node).sizes):
                 moving.add(node)
             elif not dimension:
-                _fold(node)
+                _substitute(node, value(node))
         elif node in uncertain or node.op == "get_attr" or is_tensor(node) or moving.intersection(node.all_input_nodes):
             moving.add(node)
         elif notes(node).effect == "guard":
             tape.graph.erase_node(node)
         elif type(value(node)) is int and node.op == "call_function" and not node.all_input_nodes:
-            _fold(node)
+            _substitute(node, value(node))
+
+
+def _look_back(read: Node) -> bool:
+    """Makes a size read the earliest tensor that surely has it. False if a `reshape` names that very size."""
+    tensor, dim = read.all_input_nodes[0], argument(read, 1, "dim")
+    while True:
+        name, args = op(tensor), tensor.args
+        if name == "transpose" and len(args) == 3 and all(type(swapped) is int for swapped in args[1:]):
+            first, second = (value(swapped) % value(tensor).ndim for swapped in args[1:])
+            dim = {first: second, second: first}.get(dim, dim)
+        elif name == "reshape":
+            sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
+            given = sizes[dim] if len(sizes) == value(tensor).ndim else -1
+            if given == -1 or not isinstance(value(given), int):
+                break
+            _substitute(read, given)
+            return False
+        elif not (name in (*CASTS, "contiguous") or (name == "scaled_dot_product_attention" and dim < 3)):
+            break
+        tensor = tensor.all_input_nodes[0]
+    read.args = (tensor, dim)
+    return True
 
 
 def _meaning(read: Node, dimensions: list[Dimension]) -> Dimension | None:
@@ -92,11 +116,11 @@ def _meaning(read: Node, dimensions: list[Dimension]) -> Dimension | None:
     )
 
 
-def _fold(node: Node) -> None:
-    """Puts its value where it is used, in the calls of submodules too."""
-    notes(node).successor = value(node)
+def _substitute(node: Node, new: Node | int) -> None:
+    """In the calls of submodules too, which read `successor`."""
+    notes(node).successor = new
     for user in list(node.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: value(n) if n is node else n)
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: new if n is node else n)
 
 
 def _clips(node: Node) -> bool:

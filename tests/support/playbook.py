@@ -11,7 +11,7 @@ from kernelgrove.core.export.package import render_package, write_package
 from kernelgrove.core.recording import Call, Recording
 from kernelgrove.core.types import Settings
 from kernelgrove.profiling.trace import trace
-from kernelgrove.search.playbook.rewrite import rewrite_file
+from kernelgrove.search.playbook.rewrite import rewrite, rewrite_file
 
 
 def traced(workload, folder, **settings):
@@ -57,3 +57,26 @@ def patched(model, targets, folder, language="cpp"):
     package = imported(render_package(winners), folder)
     package.apply(model)
     return package, edits
+
+
+def rewritten(module, *calls, folder, recipe=None, at=(), tolerance=1e-5):
+    """The playbook's edit, once its code has given the module's results on the recorded calls and on those `at`."""
+    recording = recorded(module, *calls)
+    edit = rewrite(recording, "cpp", recipe)
+    assert edit, "no entry matched"
+    code = functions(edit.candidate, folder)
+    code.prepare(module)
+    for args in (*calls, *at):
+        assert code.serves(module, *args)
+        torch.testing.assert_close(code.forward(module, *args), module(*args), rtol=tolerance, atol=tolerance)
+    return edit
+
+
+class Does(torch.nn.Module):
+    """A module from a function of `self` and its arguments, with weights by name and shape."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.__class__ = type("Does", (Does,), {"forward": function})
+        for name, part in parts.items():
+            setattr(self, name, torch.nn.Parameter(torch.randn(part)) if isinstance(part, tuple) else part)

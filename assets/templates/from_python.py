@@ -1,0 +1,22 @@
+"""The workload file of a model that was given to `kernelgrove.optimize`. The model lies beside a copy of this file."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path += torch.load(Path(__file__).with_name("path.pt"), weights_only=False)
+_model, _inputs, _samples, run = torch.load(Path(__file__).with_name("given.pt"), weights_only=False)
+
+
+def get_model() -> Any:
+    return _model
+
+
+def get_inputs() -> Any:
+    return _inputs
+
+
+def get_samples() -> Any:
+    return _samples

@@ -1,0 +1,202 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from playbook import Does, functions, recorded
+from torch import nn
+
+from kernelgrove.core.recording import Call, Recording, clone
+from kernelgrove.core.tape.graph import Untapeable
+from kernelgrove.core.tape.printer import print_tape
+from kernelgrove.core.tape.record import record
+from kernelgrove.search.playbook.library import with_kernels
+
+
+@pytest.fixture
+def printed(tmp_path):
+    def load(recording):
+        source = print_tape(record(recording), "A test.")
+        code = functions(with_kernels(source), tmp_path)
+        code.source = source
+        return code
+
+    return load
+
+
+def rows(*lengths):
+    return [(torch.randn(2, length, 8),) for length in lengths]
+
+
+def test_sizes_are_read_from_the_arguments(printed):
+    def forward(self, x):
+        batch, length, _ = x.shape
+        return self.linear(x).view(batch * length, 2, 4).sum(1) + torch.arange(length).repeat(batch)[:, None]
+
+    module = Does(forward, linear=nn.Linear(8, 8))
+    code = printed(recorded(module, *rows(5, 7)))
+    x = torch.randn(2, 11, 8)
+    assert torch.equal(code.forward(module, x), module(x))
+    assert "self.linear(x)" in code.source
+    assert "aten" not in code.source
+
+
+def test_a_branch_on_a_size_becomes_a_guard(printed):
+    module = Does(lambda self, x: x.sin() if x.shape[1] < 100 else x.cos())
+    code = printed(recorded(module, *rows(5, 7)))
+    assert [code.serves(module, *args) for args in rows(99, 100)] == [True, False]
+
+
+def test_a_size_that_python_consumes_is_pinned(printed):
+    module = Does(lambda self, x: torch.stack([x[:, at] for at in range(0, x.shape[1], 64)]))
+    code = printed(recorded(module, *rows(5, 7)))
+    assert [code.serves(module, *args) for args in rows(5, 65)] == [True, False]
+
+
+def test_a_window_longer_than_every_sample_still_applies(printed):
+    def forward(self, x):
+        recent = x[:, -16:]
+        return recent * torch.arange(recent.shape[1])[:, None]
+
+    module = Does(forward)
+    code = printed(recorded(module, *rows(5, 7)))
+    x = torch.randn(2, 40, 8)
+    assert torch.equal(code.forward(module, x), module(x))
+
+
+def test_a_size_that_varied_only_on_another_path_is_pinned(printed):
+    module = Does(lambda self, x: x.flatten(0, 1) + x.flatten(0, 1).shape[0] if x.shape[1] > 1 else x)
+    code = printed(recorded(module, *rows(5, 1)))
+    assert [code.serves(module, *args) for args in rows(5, 6)] == [True, False]
+
+
+def test_writes_to_arguments_are_kept_and_writes_to_temporaries_are_not(printed):
+    def forward(self, x, state):
+        before = state * 2
+        state[:, 0] = x[:, 0]
+        before += 1
+        return F.relu(before, inplace=True) + state
+
+    module, args = Does(forward), (torch.randn(2, 3), torch.randn(2, 3))
+    code = printed(recorded(module, args))
+    ours, theirs = clone(args), clone(args)
+    assert torch.equal(code.forward(module, *ours), module(*theirs))
+    assert torch.equal(ours[1], theirs[1])
+    assert "inplace" not in code.source
+    assert "add_" not in code.source
+
+
+def test_a_write_through_a_view_reaches_its_base(printed):
+    def forward(self, x):
+        y = x * 2
+        y[:, :1].mul_(0)
+        return y
+
+    module, x = Does(forward), torch.randn(2, 3)
+    assert torch.equal(printed(recorded(module, (x,))).forward(module, x), module(x))
+
+
+def test_one_tensor_under_two_names_is_guarded(printed):
+    module, x = Does(lambda self, a, b: a - 2 * b), torch.randn(3)
+    code = printed(recorded(module, (x, x)))
+    assert code.serves(module, x, x)
+    assert not code.serves(module, x, x + 1)
+
+
+class Cache:
+    def __init__(self, length):
+        self.rows = [torch.randn(length, 4), torch.randn(length, 4)]
+
+    def update(self, row, layer):
+        self.rows[layer] = torch.cat([self.rows[layer], row])
+        return self.rows[layer]
+
+
+def attend(self, x, *, cache):
+    seen = cache.update(x, self.layer)
+    return {"mixed": (seen.sum(0) if seen.shape[0] < 6 else seen.mean(0), None)}
+
+
+@pytest.mark.parametrize("length", [3, 9])
+def test_a_cache_is_written_once_whichever_way_a_later_branch_goes(printed, length):
+    x = torch.randn(1, 4)
+    code = printed(Recording(Does(attend, layer=0), (Call((x,), {"cache": Cache(2)}),), indices=("layer",)))
+    other, theirs = Does(attend, layer=1), Cache(length)
+    ours = clone(theirs)
+    torch.testing.assert_close(code.forward(other, x, cache=ours), other(x, cache=theirs))
+    torch.testing.assert_close(ours.rows, theirs.rows)
+    assert "cache.update(x, self.layer)" in code.source
+
+
+def counts(self, x):
+    self.count += 1
+    return x
+
+
+def appends(self, x):
+    self.seen.append(x)
+    return x
+
+
+def swallows(self, x):
+    try:
+        return x * x.sum().item()
+    except Exception:
+        return x
+
+
+OUTSIDE = torch.ones(3)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, x: x if x.sum() > 0 else -x, "depends on the data"),
+        (lambda self, x: x[x > 0], "depends on the data"),
+        (swallows, "depends on the data"),
+        (lambda self, x: x + OUTSIDE, "unknown origin"),
+        (lambda self, x: x + torch.rand(3), "random"),
+        (counts, "changes its own attributes"),
+        (appends, "changes its own attributes"),
+        (lambda self, x: sum(x.sin() for _ in range(1000)), "long loop"),
+    ],
+)
+def test_what_straight_code_cannot_repeat_ends_the_tape(forward, reason):
+    with pytest.raises(Untapeable, match=reason):
+        record(recorded(Does(forward, count=0, seen=[]), (torch.randn(3),)))
+
+
+def test_odd_names_and_strings_stay_text(printed):
+    name = 'a"); import os; ("'
+    module = Does(lambda self, x: F.gelu(getattr(self, name)(x), approximate="tanh"), **{name: nn.Linear(3, 3)})
+    x = torch.randn(3)
+    assert torch.equal(printed(recorded(module, (x,))).forward(module, x), module(x))
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: 1 - a * b,
+    lambda a, b: (-a) ** 2 / (2 + b.abs()),
+    lambda a, b: a.clone().mul_(b),
+    lambda a, b: a.add_(b.tanh()),
+    lambda a, b: a.transpose(0, 1).contiguous().transpose(0, 1),
+    lambda a, b: a.view_as(b),
+    lambda a, b: torch.cat(a.chunk(2, -1)[::-1], -1),
+    lambda a, b: a.reshape(b.shape[0] * b.shape[1], -1).cumsum(0).reshape(b.shape),
+    lambda a, b: torch.where(a > b, a.max(-1, keepdim=True).values, -0.5),
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=8))
+def test_any_program_prints_to_one_with_the_same_results_and_effects(program):
+    def forward(self, x):
+        made = [x, x * 3]
+        for step, first, second in program:
+            x = step(made[first % len(made)], made[second % len(made)])
+            made.append(x)
+        return x, made[1]
+
+    module, code = Does(forward), {}
+    exec(print_tape(record(recorded(module, *rows(3, 5))), ""), code)
+    ours, theirs = clone(args := rows(4)[0]), clone(args)
+    torch.testing.assert_close((code["forward"](module, *ours), ours), (module(*theirs), theirs), equal_nan=True)
