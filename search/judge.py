@@ -5,7 +5,7 @@ from typing import Protocol
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.types import Evaluation, Node, Target
-from kernelgrove.search.profiles import profile_of
+from kernelgrove.search.profiles import Profiler, profile_of
 from kernelgrove.search.reward import reward
 from kernelgrove.storage.store import Store
 
@@ -25,13 +25,22 @@ def evaluate(evaluator: Evaluates, target: Target, node: Node, trusted: bool) ->
 
 
 def record(store: Store, target: Target, node: Node, evaluation: Evaluation) -> Node:
-    """Called again when a profile arrives, since that can change the reward."""
     node = replace(node, evaluation=evaluation)
     if node.parent is not None:
         profiles = profile_of(store, node), profile_of(store, store.node(node.parent))
         node = replace(node, reward=reward(target, evaluation, *profiles))
     store.set_evaluation(node.id, evaluation, node.reward)
     return node
+
+
+def ask_for_profile(store: Store, profiler: Profiler, target: Target, node: Node, trusted: bool) -> None:
+    """Returns at once. The reward is worked out again when the profile arrives."""
+    if (evaluation := node.evaluation) and evaluation.outcome == "timed":
+
+        def reward_again(_: Node) -> None:
+            record(store, target, node, store.node(node.id).evaluation or evaluation)
+
+        profiler.request(node, trusted=trusted, then=reward_again)
 
 
 def outcome_in_words(evaluation: Evaluation | None) -> str:

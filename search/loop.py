@@ -33,17 +33,21 @@ def search(
     patience: Patience | None = None,
 ) -> None:
     """Grows every target's tree from what the store holds, until the gains or the budget end or a stop is requested."""
-    planted = {node.target for node in store.summaries(run.id)}
-    for target in trace.targets:
-        if target.name not in planted:
-            original = Edit(Candidate(target.source), "original", "Original", "The model's own code.")
-            store.add_node(run.id, target.name, None, original)
+    plant_roots(store, run.id, trace)
     try:
         _Search(store, run, trace, proposers, evaluator, profiler, patience or Patience.on(trace.device)).go()
     finally:
         for proposer in proposers:
             if isinstance(proposer, Paid):
                 proposer.close()
+
+
+def plant_roots(store: Store, run: str, trace: Trace) -> None:
+    planted = {node.target for node in store.summaries(run)}
+    for target in trace.targets:
+        if target.name not in planted:
+            original = Edit(Candidate(target.source), "original", "Original", "The model's own code.")
+            store.add_node(run, target.name, None, original, unique=True)
 
 
 class _Search:
@@ -162,10 +166,5 @@ class _Search:
         outcome = judge.outcome_in_words(evaluation).partition("\n")[0]
         self.store.log(self.run, f"{target.name}: {node.edit.title} ({node.edit.author}): {outcome}")
         self.forest.refresh()
-        if self.profiler and evaluation.outcome == "timed" and self.forest.best[target.name].id == node.id:
-            self.profiler.request(node, trusted=self.forest.review.is_trusted(node.id), then=self.profiled)
-
-    def profiled(self, node: Node) -> None:
-        node = self.store.node(node.id)
-        if node.evaluation:
-            judge.record(self.store, self.forest.nesting.targets[node.target], node, node.evaluation)
+        if self.profiler and self.forest.best[target.name].id == node.id:
+            judge.ask_for_profile(self.store, self.profiler, target, node, self.forest.review.is_trusted(node.id))

@@ -67,9 +67,10 @@ class Scheduler:
             return None
         if opening := self._opening(running):
             return opening if local else None
-        # A model is told how the playbook's first edits fared.
+        # An evaluation is far quicker than a call, so a model waits to hear how the openings and its own edits fared.
         opened = not any(job.errand.startswith("opening") for job in running)
-        paid = [proposer for proposer in self._paid if opened and self._has_room(proposer, running)]
+        unheard = {node.author for node in pending if review.may_run(node.id)}
+        paid = [p for p in self._paid if opened and p.name not in unheard and self._has_room(p, running)]
         return self._resumed(paid) or self._expansion([*paid, *(self._free if local else ())], running, pending)
 
     def finished(self, job: Job, made: int | None, *, duplicate: bool = False, failed: bool = False) -> None:
@@ -148,7 +149,8 @@ class Scheduler:
         self, proposers: Sequence[Proposer], running: Sequence[Job], pending: Sequence[Summary]
     ) -> Job | None:
         forest, arms = self._forest, []
-        waiting = {node.target for node in forest.review.waiting() if self._holds_up(node)}
+        # A reviewer is shown one edit of a target at a time, since the next depends on how that one fares.
+        waiting = {node.target for node in forest.review.waiting() if node.author != "agent"}
         for name in (name for name in forest.open_targets if name not in waiting and proposers):
             record, stake, bottleneck = forest.records[name], forest.stakes[name], forest.bottleneck(name)
             for proposer in (p for p in proposers if self._errors[p.name, name] < STRIKES):
@@ -168,10 +170,6 @@ class Scheduler:
             if node := forest.trees[name].select(proposer.name, partial(self._is_open, proposer), flying):
                 return Job(node, proposer)
         return None
-
-    def _holds_up(self, waiting: Summary) -> bool:
-        """A reviewer is shown one edit of a target at a time, since the next depends on how this one fares."""
-        return waiting.author != "agent"
 
     def _to_repair(self, proposer: Paid, target: str, flying: Sequence[int]) -> Summary | None:
         for family in self._forest.trees[target].families:

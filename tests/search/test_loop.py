@@ -159,7 +159,7 @@ def test_under_before_run_nothing_runs_unapproved_and_waiting_costs_no_time():
     offers, store = Offers(block=["refused = True", KNOBS]), planted.store
     done = in_background(grow, planted, [offers, Tuner()], judge)
     [first] = until(lambda: waiting(planted))
-    until(lambda: "1 edit waits for approval" in store.run(planted.id).message)
+    until(lambda: store.run(planted.id).message == "1 edit waits for approval")
     used = store.searched_seconds(planted.id)
     time.sleep(0.3)
     assert (judge.seen, store.searched_seconds(planted.id)) == ([], used)

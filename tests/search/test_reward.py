@@ -1,22 +1,13 @@
-from dataclasses import replace
-from importlib.resources import files
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import target, timed
+from toy_search import recorded
 
 from kernelgrove.core.types import Evaluation
-from kernelgrove.profiling.nsight.diagnosis import diagnose, from_nsight
 from kernelgrove.search.reward import reward
 
 TARGET = target(eager_ms=16, floor_ms=1)
-
-
-def recorded(name):
-    whole = from_nsight(files("kernelgrove.assets").joinpath("recordings", "five_kernels.raw.csv").read_text())
-    kernel = next(kernel for kernel in whole.kernels if kernel.name == name)
-    return replace(whole, kernels=(kernel,), diagnosis=diagnose(kernel))
 
 
 def test_each_doubling_is_an_equal_step_to_the_roofline():

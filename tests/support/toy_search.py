@@ -5,11 +5,14 @@ import re
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
+from importlib.resources import files
 
 from samples import edit, timed
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.types import Evaluation
+from kernelgrove.profiling.nsight.diagnosis import diagnose, from_nsight
 from kernelgrove.search.loop import search
 
 
@@ -86,6 +89,13 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.01)
     return found
+
+
+def recorded(name):
+    """The profile of one kernel in the recording of Nsight Compute."""
+    whole = from_nsight(files("kernelgrove.assets").joinpath("recordings", "five_kernels.raw.csv").read_text())
+    kernel = next(kernel for kernel in whole.kernels if kernel.name == name)
+    return replace(whole, kernels=(kernel,), diagnosis=diagnose(kernel))
 
 
 def log_of(planted):

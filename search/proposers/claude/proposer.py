@@ -58,7 +58,9 @@ class Claude:
     def close(self) -> None:
         self._client.stop("the search has ended")
 
-    def propose(self, brief: Brief) -> Edit:
+    def propose(self, brief: Brief) -> Edit | None:
+        if self._was_refused(brief):
+            return None
         parent, options = brief.parent, self._options
         profile = profile_of(self._store, parent)
         effort, others = self._begin(brief, profile.diagnosis.bottleneck if profile else "unknown")
@@ -92,6 +94,12 @@ class Claude:
                 cost=sum(answer.cost for answer in answers),
             )
         raise KernelgroveError(fault)
+
+    def _was_refused(self, brief: Brief) -> bool:
+        """To ask for another edit of that target would be to reword the request."""
+        answers = list(self._client.paid_for.items())
+        refused = {node for (node, _), answer in answers if answer.stop_reason == "refusal"}
+        return any(node.id in refused for node in brief.tried)
 
     def _begin(self, brief: Brief, bottleneck: Bottleneck) -> tuple[str, list[str]]:
         """The effort to work on, and the strategies of its siblings."""
