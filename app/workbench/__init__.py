@@ -1,0 +1,1 @@
+"""The workbench: a Streamlit app over the store."""

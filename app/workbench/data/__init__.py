@@ -1,0 +1,1 @@
+"""What each chart shows, worked out apart from its drawing."""

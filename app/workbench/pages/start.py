@@ -1,0 +1,168 @@
+"""Start: a new run, and the past ones."""
+
+import hashlib
+import os
+from urllib.parse import urlsplit
+
+import streamlit as st
+
+from kernelgrove.app.workbench import session, words
+from kernelgrove.app.workbench.parts import text
+from kernelgrove.app.workbench.parts.runs import past_runs
+from kernelgrove.core.errors import BadInput
+from kernelgrove.core.names import DEMOS
+from kernelgrove.core.types import Settings
+from kernelgrove.profiling.nvml import Card, cards
+from kernelgrove.search import launch
+from kernelgrove.search.proposers.choose import has_credentials
+
+_SOURCES = ("Demo", "File or hub model", "Paste a module")
+_POLICIES = {"before-export": "Before export", "before-run": "Before each run", "off": "Off"}
+_POLICY_EFFECTS = {
+    "before-export": "Code from a model or an agent runs confined, and is exported only after you approve it.",
+    "before-run": "Every edit waits for your approval before it runs. Waiting does not count against the time.",
+    "off": "Code from a model or an agent is verified and runs confined, but nobody has to read it before export.",
+}
+_TEMPLATE = """import torch
+from torch import nn
+
+
+def get_model():
+    return nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256), nn.LayerNorm(256))
+
+
+def get_inputs():
+    return [torch.randn(512, 256)]
+"""
+
+
+def page() -> None:
+    text.heading("Kernelgrove", "Make an unmodified PyTorch model faster, and take the result home as a patch.")
+    left, right = st.columns([3, 2], gap="medium")
+    with left, st.container(border=True):
+        _form(len(found := cards()))
+    with right:
+        _machine(found)
+        _sent()
+        _tour()
+    past_runs()
+
+
+def _form(gpus: int) -> None:
+    source = st.segmented_control(
+        "Workload", _SOURCES, default=_SOURCES[0], required=True, key="source", persist_state="session"
+    )
+    with st.container():
+        if source == "Demo":
+            st.selectbox("Demo", DEMOS, key="demo", label_visibility="collapsed")
+        elif source == "Paste a module":
+            with st.container(key="pasted"):
+                st.text_area(
+                    "Module", _TEMPLATE, height=240, key="module", label_visibility="collapsed", persist_state="session"
+                )
+        else:
+            st.text_input(
+                "Workload file or model",
+                key="named",
+                placeholder="/path/to/workload.py, hf:ID, timm:NAME or torchvision:NAME",
+                label_visibility="collapsed",
+                persist_state="session",
+            )
+            text.muted("A workload file defines get_model() and get_inputs(). KernelBench files work too.")
+    with st.container(horizontal=True):
+        st.selectbox("Device", ["auto", "cpu", *(f"cuda:{index}" for index in range(gpus))], key="device")
+        st.number_input("Minutes", 0.1, value=float(Settings.minutes), step=1.0, format="%g", key="minutes")
+        st.number_input("Most candidates", 1, value=None, placeholder="No limit", key="iterations")
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        offered = ["playbook", "claude"] if has_credentials() else ["playbook"]
+        st.multiselect("Proposers", offered, offered, key="proposers", format_func=str.title)
+        paid = "claude" in st.session_state["proposers"]
+        st.text_input("Model", Settings.model, key="model", disabled=not paid)
+        st.number_input(
+            "Spending cap, USD", 0.0, value=float(Settings.max_cost), step=1.0, key="cap", disabled=not paid
+        )
+    policy = st.segmented_control(
+        "Review", _POLICIES, default=Settings.review, required=True, format_func=_POLICIES.__getitem__, key="policy"
+    )
+    text.muted(_POLICY_EFFECTS[policy])
+    st.button("Start the run", type="primary", icon=":material/play_arrow:", on_click=session.attempt, args=(_start,))
+
+
+def _start() -> None:
+    form = st.session_state
+    if not form["proposers"]:
+        raise BadInput("Choose at least one proposer.")
+    settings = Settings(
+        workload=_workload(),
+        device=form["device"],
+        minutes=form["minutes"],
+        iterations=form["iterations"],
+        proposers=tuple(form["proposers"]),
+        max_cost=form["cap"],
+        model=form["model"].strip(),
+        review=form["policy"],
+    )
+    session.move("overview", run=launch.start(session.own_store(), settings).id)
+
+
+def _workload() -> str:
+    form = st.session_state
+    if form["source"] == "Demo":
+        return form["demo"]
+    given = form["module" if form["source"] == "Paste a module" else "named"]
+    if not given.strip():
+        raise BadInput("Give a workload first.")
+    if form["source"] != "Paste a module":
+        return given.strip()
+    file = session.own_store().home / "pasted" / hashlib.sha256(given.encode()).hexdigest()[:16] / "pasted_module.py"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(given, "utf-8")
+    return str(file)
+
+
+def _machine(found: tuple[Card, ...]) -> None:
+    with st.container(border=True):
+        st.subheader("This machine")
+        if not found:
+            text.muted(
+                "NVML finds no GPU. Runs use the CPU, with real timings. "
+                "Triton kernels are checked and compiled, but get no time."
+            )
+            return
+        rows = (
+            (
+                card.name,
+                f"{words.size(card.used_bytes)} of {words.size(card.total_bytes)}",
+                words.NOTHING if card.load is None else f"{card.load:.0%}",
+            )
+            for card in found
+        )
+        text.listing(("GPU", "Memory in use", "Load"), rows)
+
+
+def _sent() -> None:
+    with st.container(border=True):
+        st.subheader("What leaves it")
+        if "claude" not in st.session_state["proposers"]:
+            key = " To add Claude as a proposer, set ANTHROPIC_API_KEY before you start the workbench."
+            text.muted(
+                "Nothing is sent to a model's provider. The playbook works offline." + key * (not has_credentials())
+            )
+            return
+        host = urlsplit(os.environ.get("ANTHROPIC_BASE_URL", "")).hostname or "api.anthropic.com"
+        text.muted(
+            f"Sent to {host}: the source of the targets, their shapes and dtypes, the device's name, earlier edits "
+            "with their verdicts and profiles, and your hints and reasons. Never weights or input values."
+        )
+
+
+def _tour() -> None:
+    with st.container(border=True):
+        st.subheader("See it on a GPU")
+        store = session.example_store()
+        for run in store.runs() if store else ():
+            text.muted(f"A real run of {words.workload(run)}, recorded on {run.device and run.device.label}.")
+            st.button("Open the example", on_click=lambda run=run: session.move("overview", run=run.id))
+        if not store:
+            text.muted("The Nsight charts and their diagnosis, on real counters of five test kernels from an H100.")
+            st.button("Open the recorded kernels", on_click=session.move, args=("samples",))

@@ -1,0 +1,108 @@
+"""One candidate: who made it and why, how it fared, and how it differs."""
+
+import streamlit as st
+
+from kernelgrove.app.workbench import words
+from kernelgrove.app.workbench.data.layout import lineage
+from kernelgrove.app.workbench.data.standing import fault, files, standing
+from kernelgrove.app.workbench.parts import text
+from kernelgrove.app.workbench.parts.code import show_diff
+from kernelgrove.app.workbench.session import View
+from kernelgrove.core.types import Evaluation, Node
+from kernelgrove.search.reward import guardrails
+from kernelgrove.storage.records import Summary
+
+_TONES: dict[str, text.Tone] = {
+    "timed": "good",
+    "untimed": "plain",
+    "queued": "busy",
+    "waiting": "warn",
+    "pruned": "plain",
+}
+_FAILURES = {
+    "wrong": "Wrong result.",
+    "error": "It raised an error.",
+    "crashed": "It crashed.",
+    "timeout": "It ran out of time.",
+}
+
+
+def label(node: Summary) -> str:
+    return words.joined(f"#{node.id} {node.title[:90]}", node.speedup and words.times(node.speedup.value))
+
+
+def introduce(view: View, node: Node) -> None:
+    review, summary = view.review, view.review.nodes[node.id]
+    state = standing(review, summary)
+    marks = {
+        "Approved": review.is_approved(node.id),
+        "Pinned": review.pin(node.target) is summary,
+        "Leading" if view.is_going or not view.run.result else "In the plan": summary in view.plan,
+    }
+    pills = [text.pill(state.title(), _TONES.get(state, "bad")), *(text.pill(m, "good") for m in marks if marks[m])]
+    cost = f"${node.edit.cost:.3f}" if node.edit.cost else ""
+    detail = words.joined(f"#{node.id}", node.target, f"by {node.edit.author}", f"hash {summary.digest[:12]}", cost)
+    text.heading(node.edit.title, detail, *pills, level=2)
+    with st.container():
+        if node.edit.reason:
+            text.prose(node.edit.reason)
+        if evaluation := node.evaluation:
+            _verdict(evaluation, node.reward)
+
+
+def _verdict(evaluation: Evaluation, reward: float) -> None:
+    if not evaluation.right:
+        text.notice(evaluation.reason, "bad", _FAILURES[evaluation.outcome])
+        return
+    figures = []
+    if speedup := evaluation.speedup:
+        tone: text.Tone | None = "good" if speedup.low > 1 else None
+        figures.append(
+            text.Stat("Over the original", words.times(speedup.value), words.between(speedup, words.times), tone)
+        )
+    if timing := evaluation.timing:
+        before = (
+            f"The original takes {words.duration(evaluation.baseline.wall_ms.value)}" if evaluation.baseline else ""
+        )
+        figures.append(text.Stat("One call", words.duration(timing.wall_ms.value), before))
+    if (verdict := evaluation.verdict) and verdict.error is not None:
+        own = "" if verdict.eager_error is None else f"The original's is {verdict.eager_error:.1e}"
+        figures.append(text.Stat("Relative error", f"{verdict.error:.1e}", own))
+    if evaluation.peak_bytes and evaluation.baseline_peak_bytes:
+        own = f"The original's is {words.size(evaluation.baseline_peak_bytes)}"
+        figures.append(text.Stat("Peak memory", words.size(evaluation.peak_bytes), own))
+    if figures:
+        text.stats(*figures, text.Stat("Reward", f"{reward:.2f}", "1 is the roofline"))
+    text.muted(" ".join([evaluation.reason, *guardrails(evaluation)]))
+
+
+def compare(view: View, node: Node, default: str = "Parent") -> None:
+    ancestors = lineage(view.review.nodes, node.parent)
+    other: int | None = None
+    with st.container(horizontal=True, vertical_alignment="center"):
+        choices = ("Parent", "Original", "Another")
+        against = st.segmented_control(
+            "Compare with",
+            choices,
+            default=default,
+            required=True,
+            key=f"against {node.id}",
+            format_func=lambda choice: f"Against {'another' if choice == 'Another' else 'the ' + choice.lower()}",
+            label_visibility="collapsed",
+        )
+        if against == "Another":
+            nodes = view.review.nodes
+            others = sorted(
+                (n.id for n in nodes.values() if n.id != node.id), key=lambda n: nodes[n].target != node.target
+            )
+            other = st.selectbox(
+                "The other candidate",
+                others,
+                format_func=lambda n: f"#{n} {nodes[n].title[:90]} · {nodes[n].target}",
+                key=f"other {node.id}",
+                label_visibility="collapsed",
+            )
+        elif ancestors:
+            other = ancestors[-1 if against == "Parent" else 0]
+    new = files(node)
+    show_diff(files(view.store.node(other), node.target) if other else new, new, fault(node, new))

@@ -1,0 +1,50 @@
+"""Starts the workbench."""
+
+import secrets
+import tomllib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import streamlit as st
+from starlette.middleware import Middleware
+
+from kernelgrove.app.workbench.gate import HOSTS, Gate
+from kernelgrove.app.workbench.main import main
+from kernelgrove.assets import ASSETS
+
+_OPTIONS = {
+    "server.address": HOSTS[0],
+    "server.allowedHosts": list(HOSTS),
+    "server.baseUrlPath": "",
+    "server.headless": True,
+    "server.enableAgentApi": False,
+    "server.fileWatcherType": "none",
+    "browser.gatherUsageStats": False,
+    "client.toolbarMode": "viewer",
+    "client.showErrorLinks": False,
+    "logger.hideWelcomeMessage": True,
+    "runner.postScriptGC": False,
+}
+
+
+def serve(port: int) -> None:
+    """Serves on loopback until interrupted. Port 0 is any free one."""
+    token = secrets.token_urlsafe(32)
+
+    @asynccontextmanager
+    async def announce(_: st.App) -> AsyncIterator[None]:
+        print(f"The workbench is at http://{HOSTS[0]}:{st.get_option('server.port')}/?token={token}", flush=True)
+        yield
+
+    theme = dict(_dotted(tomllib.loads((ASSETS / "theme" / "theme.toml").read_text()), "theme"))
+    app = st.App(main, lifespan=announce, middleware=[Middleware(Gate, token=token)])
+    app.run(config={**theme, **_OPTIONS, "server.port": port})
+
+
+def _dotted(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}.{name}")
+        else:
+            yield f"{prefix}.{name}", value

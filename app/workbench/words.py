@@ -1,0 +1,45 @@
+"""Figures as people read them."""
+
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import PurePath
+
+from kernelgrove.core.types import Interval, Run
+
+NOTHING = "\N{EN DASH}"
+
+
+def duration(ms: float) -> str:
+    if ms >= 999.5:
+        return f"{ms / 1000:,.2f} s"
+    return f"{ms:#.3g}".rstrip(".") + " ms" if ms >= 0.9995 else f"{ms * 1000:.3g} µs"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.{2 if ratio < 10 else 1}f}\N{MULTIPLICATION SIGN}"
+
+
+def size(count: float) -> str:
+    unit = next((unit for unit in (3, 2, 1) if count >= 0.9995 * 1000**unit), 0)
+    return f"{count / 1000**unit:.3g} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def between(interval: Interval, spell: Callable[[float], str]) -> str:
+    return f"{spell(interval.low)} to {spell(interval.high)}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def moment(at: datetime) -> str:
+    return f"{at.astimezone():%b %d, %H:%M}"
+
+
+def workload(run: Run) -> str:
+    named = run.settings.workload
+    return PurePath(named).name if PurePath(named).is_absolute() else named
+
+
+def joined(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
