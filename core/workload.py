@@ -110,10 +110,11 @@ def import_file(file: Path) -> ModuleType:
         if "." not in file.stem and name not in sys.modules and file.suffix == ".py":
             return importlib.import_module(name)
         # No import statement can reach this file, so its classes will be pickled by value.
-        loader = importlib.machinery.SourceFileLoader("__main__workload", str(file))
+        loader = importlib.machinery.SourceFileLoader("kernelgrove_workload", str(file))
         module = ModuleType(loader.name)
         module.__file__ = str(file)
         loader.exec_module(module)
+        module.__name__ = "__main__"  # torch.compile imports the module that a function's globals name.
         return module
 
 

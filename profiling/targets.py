@@ -6,7 +6,6 @@ from torch import nn
 
 from kernelgrove.core.guards import call_kind, describe_guards
 from kernelgrove.core.recording import Call, Recording, clone, tensors
-from kernelgrove.core.tape.graph import Untapeable
 from kernelgrove.core.tape.printer import print_tape
 from kernelgrove.core.tape.record import record
 from kernelgrove.core.workload import Workload
@@ -62,7 +61,7 @@ def _is_stack(group: Group, model: nn.Module) -> bool:
 def _fits_tape(recording: Recording) -> bool:
     try:
         print_tape(record(recording), "")
-    except Untapeable:
+    except Exception:  # Mostly `Untapeable`. Whatever else a stranger's code provokes must not end the run.
         return False
     return True
 

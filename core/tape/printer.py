@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from kernelgrove.core.candidate import Knob
 from kernelgrove.core.tape.body import Body
-from kernelgrove.core.tape.graph import Kernel, Notes, Tape, ancestors, is_tensor, notes, value
+from kernelgrove.core.tape.graph import Kernel, Notes, Tape, Untapeable, ancestors, is_tensor, notes, value
 from kernelgrove.core.tape.sizes import is_argument
 from kernelgrove.core.tape.spelling import Speller, is_literal
 from kernelgrove.core.tape.submodules import fold_submodules

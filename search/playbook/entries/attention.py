@@ -39,7 +39,7 @@ def _replace(tape: Tape, scores: Scores, v: Node, output: Node, steps: list[Node
         if (mask := build_mask(tape, scores, output)) is None:
             return
         options["attn_mask"] = mask
-    if abs(scores.scale * value(scores.q).shape[-1] ** 0.5 - 1) > 1e-9:
+    if tape.free or abs(scores.scale * value(scores.q).shape[-1] ** 0.5 - 1) > 1e-9:
         options["scale"] = scores.scale
     inputs, has_heads = [scores.q, scores.k, v], value(output).ndim == 4
     if not has_heads:  # The fused kernels want four dimensions.

@@ -34,7 +34,8 @@ def rewrite(tape: Tape, language: Language) -> None:
     for anchor in tape.find(*_ANCHORS):
         for region in regions_around(anchor, _ALLOWED, _is_table, most_sides=2):
             x, output, tables = region.source, region.output, region.sides
-            fits = tables and value(x).ndim == 4 and fits_kernel(x) and alike(x, output)
+            complete = [value(table).is_complex() for table in tables] in ([True], [False, False])
+            fits = complete and value(x).ndim == 4 and fits_kernel(x) and alike(x, output)
             if fits and (form := region.identify(variants)):
                 swapped, interleaved, repeat = form
                 if len(tables) == 1:

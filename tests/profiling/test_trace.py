@@ -1,0 +1,106 @@
+import itertools
+from textwrap import dedent
+
+import pytest
+from playbook import best, traced
+
+from kernelgrove.core import recording
+from kernelgrove.core.errors import BadInput
+
+NUMBERS = itertools.count()
+LAYERS = """
+    import torch
+    from torch import nn
+
+    class Layer(nn.Module):
+        def __init__(self, index, width=64):
+            super().__init__()
+            self.index, self.norm, self.linear = index, nn.LayerNorm(64), nn.Linear(64, width)
+
+        def forward(self, x, *, cache=None):
+            x = self.linear(self.norm(x))
+            return {"hidden": (x if cache is None else x + cache.grow(x, self.index).mean(1, keepdim=True),)}
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList([Layer(0), Layer(1), Layer(2, width=4096)])
+
+        def forward(self, x, cache=None):
+            for layer in self.layers:
+                x = layer(x, cache=cache)["hidden"][0]
+            return x
+
+    def get_inputs():
+        return {"x": torch.randn(2, 96, 64)}
+"""
+
+
+@pytest.fixture
+def trace_of(tmp_path):
+    def trace(*parts, **settings):
+        file = tmp_path / f"traced_{next(NUMBERS)}.py"
+        file.write_text("\n".join(map(dedent, parts)))
+        return traced(file, tmp_path, **{"device": "cpu"} | settings)
+
+    return trace
+
+
+def test_like_layers_share_a_target_and_the_stack_is_none(trace_of):
+    trace = trace_of(LAYERS)
+    assert {target.paths for target in trace.targets} == {("layers.0", "layers.1"), ("layers.2",)}
+    assert [target.worth for target in trace.targets] == sorted((t.worth for t in trace.targets), reverse=True)
+    shared = next(target for target in trace.targets if target.calls == 2)
+    assert recording.load(shared.recording).indices == ("index",)
+    assert shared.source.startswith("def forward(self, x, *, cache=None):")
+    assert "self.linear.weight: float32 [64, 64]" in shared.outline
+    assert 0 < shared.floor_ms <= shared.eager_ms
+
+
+def test_a_prompt_and_its_steps_are_two_targets_with_the_cache_as_each_call_met_it(trace_of):
+    generation = """
+        class Cache:
+            def __init__(self):
+                self.rows = {}
+
+            def grow(self, x, index):
+                self.rows[index] = torch.cat([self.rows[index], x], 1) if index in self.rows else x
+                return self.rows[index]
+
+        def run(model, x):
+            cache = Cache()
+            return [model(part, cache) for part in (x, *(row.clone() for row in x[:, :8].split(1, 1)))]
+    """
+    first = [target for target in trace_of(LAYERS, generation).targets if "layers.0" in target.paths]
+    steps = recording.load(max(first, key=lambda target: target.calls).recording)
+    assert sorted(target.calls for target in first) == [2, 16]
+    assert [call.kwargs["cache"].rows[0].shape[1] for call in steps.calls] == [96, 97, 98]
+
+
+def test_a_module_that_reads_its_data_is_searched_through_its_parts(trace_of):
+    gate = """
+        plain = Layer.forward
+        Layer.forward = lambda self, x, cache=None: plain(self, x if x.sum() > 0 else -x)
+    """
+    targets = {target.class_name: target for target in trace_of(LAYERS, gate).targets}
+    assert best(targets["Layer"]) is None
+    assert best(targets["LayerNorm"]).recipe == ("layer_norm",)
+
+
+@pytest.mark.parametrize(
+    ("more", "settings"),
+    [("def get_samples(): return [{'x': torch.randn(3, 40, 64)}]", {}), ("", {"free": ("x:0", "x:1")})],
+)
+def test_free_sizes_are_recorded_at_odd_sizes_and_at_one(trace_of, more, settings):
+    target = trace_of(LAYERS, more, **settings).targets[0]
+    shapes = [call.args[0].shape for call in recording.load(target.recording).unseen]
+    assert any(batch % 2 and length % 2 and batch > 1 < length for batch, length, _ in shapes)
+    assert list(target.guards["free"].values()) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"free": ("y:0",)}, "Choose from x:0, x:1, x:2"), ({"device": "cuda:99"}, "no device")]
+)
+def test_a_wrong_option_names_the_choices(trace_of, settings, message):
+    with pytest.raises(BadInput, match=message):
+        trace_of(LAYERS, **settings)
