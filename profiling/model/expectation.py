@@ -1,0 +1,124 @@
+"""What a call should give, and how far from that a right result may lie."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kernelgrove.core.recording import tensors
+from kernelgrove.core.types import Verdict
+from kernelgrove.core.verify.tolerance import Conditioning, compare, rows
+from kernelgrove.profiling.model.outputs import Named, same
+
+_CHOICES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "min", "multinomial", "sort", "topk"})
+_MANY_ROWS = 32
+_FEWEST_DRAWS = 16
+
+
+@dataclass(frozen=True)
+class Expectation:
+    eager: Named
+    redrawn: tuple[Named, ...]
+    """Eager under other seeds, if it draws random numbers."""
+    chooses: bool
+    """Whether it picks among values, as routing does, so that one rounding can change a whole row."""
+    exact: Named | None = None
+    """None where the code runs in no higher precision."""
+
+    def is_random(self, name: str) -> bool:
+        return any(name in draw and not same(draw[name], self.eager[name]) for draw in self.redrawn)
+
+
+class Choices(TorchFunctionMode):
+    """Notices an index that is picked by comparing floating-point values, while `counts()`."""
+
+    def __init__(self, counts: Callable[[], bool] = lambda: True) -> None:
+        super().__init__()
+        self.counts, self.seen = counts, False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") in _CHOICES and self.counts():
+            from_floats = any(tensor.is_floating_point() for _, tensor in tensors((args, kwargs)))
+            self.seen |= from_floats and any(not tensor.is_floating_point() for _, tensor in tensors(result))
+        return result
+
+
+def expect(run: Callable[[int], Named], choices: Choices) -> Expectation:
+    """`run` takes a seed, and seeds torch with it before it starts."""
+    eager = run(0)
+    after = _random_state()
+    torch.manual_seed(0)
+    redrawn = () if all(map(torch.equal, after, _random_state())) else (run(1), run(2))
+    with choices:  # In a run of its own, because some modules leave their fast path under a mode.
+        run(0)
+    return Expectation(eager, redrawn, choices.seen)
+
+
+def with_exact(expectation: Expectation, run: Callable[[], Named]) -> Expectation:
+    try:
+        return replace(expectation, exact=run())
+    except (RuntimeError, TypeError, ValueError, AssertionError):  # The code insists on its own dtype.
+        return expectation
+
+
+def wider_than(value: Any) -> torch.dtype:
+    is_narrow = any(tensor.is_floating_point() and tensor.element_size() < 4 for _, tensor in tensors(value))
+    return torch.float32 if is_narrow else torch.float64
+
+
+def judge(actual: Named, expected: Expectation, stock: Sequence[Named] = (), noisy: Collection[str] = ()) -> Verdict:
+    """The first fault, or else the verdict with the largest error. `stock` holds torch.compile's results."""
+    for name in expected.eager.keys() - actual.keys():
+        return Verdict(False, f"{name} is missing, or was not updated")
+    for name in actual.keys() - expected.eager.keys():
+        return Verdict(False, f"{name[:200]} was made or changed, which the reference does not do")
+    return worst([_judge_tensor(name, actual[name], expected, stock, name in noisy) for name in expected.eager])
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    refusal = next((verdict for verdict in verdicts if not verdict.accepted), None)
+    return refusal or max(verdicts, key=lambda v: v.error or 0, default=Verdict(True, "there is no tensor to compare"))
+
+
+def distance(tensor: Tensor, exact: Tensor) -> float:
+    """Relative, over the elements that are finite in both."""
+    finite = tensor.isfinite() & exact.isfinite()
+    size = rows(exact.where(finite, 0)).norm()
+    return float((rows(tensor.where(finite, 0)) - rows(exact.where(finite, 0))).norm() / size) if size else 0
+
+
+def _judge_tensor(name: str, actual: Tensor, expected: Expectation, stock: Sequence[Named], is_noise: bool) -> Verdict:
+    eager, is_random = expected.eager[name], expected.is_random(name)
+
+    def alike(results: Sequence[Named]) -> list[Tensor]:
+        return [named[name].to(eager.device) for named in results if name in named and named[name].shape == eager.shape]
+
+    exact = next(iter(alike([expected.exact or {}])), eager)
+    # The first calibrating result tells the tolerance how many whole numbers may differ.
+    first, *others = alike([*expected.redrawn, expected.eager, *stock])
+    may_jump = expected.chooses or is_random or eager.dtype == torch.bool
+    jumps = _jumps(exact, eager) if may_jump and eager.numel() else None
+    verdict = compare(name, actual.to(eager.device), exact, first, *others, conditioning=jumps)
+    if verdict.accepted or verdict.error is None or verdict.eager_error is None or not (is_noise or is_random):
+        return verdict
+    # Rows of noise scatter too widely for the rule on rows, and a few draws say nothing of the next.
+    if verdict.error <= 3 * verdict.eager_error or (is_random and eager.numel() < _FEWEST_DRAWS):
+        return replace(verdict, accepted=True, reason=f"{name} is as far from the reference as eager itself")
+    return verdict
+
+
+def _jumps(exact: Tensor, eager: Tensor) -> Conditioning:
+    """Any row may be one that jumped. The tolerance leaves out only a few percent, each within four times its jump."""
+    sizes = rows(exact).nan_to_num(0, 0, 0).norm(dim=1)
+    if not eager.is_floating_point():
+        return Conditioning(torch.zeros_like(sizes), torch.ones_like(sizes))
+    # Where the few rows left out could be all there are, they must stay close.
+    return Conditioning(torch.zeros_like(sizes), sizes / (2 if len(sizes) >= _MANY_ROWS else 12))
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]

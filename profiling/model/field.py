@@ -1,0 +1,202 @@
+"""Copies of the model, each in a worker of its own, timed in turn. No more are alive than fit in memory."""
+
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import NoneType
+from typing import Any, TypeVar
+
+from kernelgrove.core.export.folder import write_package
+from kernelgrove.core.types import Measurement, StockMode, Trace
+from kernelgrove.profiling.timer import Rounds, Sample, interleave
+from kernelgrove.profiling.workers import Worker, WorkerFailed, Workers
+
+T = TypeVar("T")
+PACKAGE = "kernelgrove_plan"
+SETUP_SECONDS = 300
+_AMPLE = 8
+_CONTEXT_BYTES = 1 << 30
+_SPAN_MS = 40
+_APART_BIAS = 0.1
+
+
+@dataclass(frozen=True)
+class Memory:
+    peak_bytes: int
+    """On a GPU, what the allocator holds during a call. On a CPU, the most that the process ever held."""
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Served:
+    targets: Mapping[str, int]
+    reasons: Mapping[str, int]
+    """Of the calls that fell back."""
+    whole_calls: Mapping[str, int]
+
+
+@dataclass(eq=False)
+class Entrant:
+    """The model with a package applied, in a stock mode, or both."""
+
+    name: str
+    mode: StockMode = "eager"
+    package: Mapping[str, str] = field(default_factory=dict)
+    trusted: bool = True
+    limit: float = SETUP_SECONDS
+    """For setting up, which includes compiling, and for each later request."""
+    setup_seconds: float = 0
+    peak_bytes: int | None = None
+    worker: Worker | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return self.worker is not None and not self.worker.closed
+
+    def measured(self, rounds: Rounds, error: float | None = None) -> Measurement:
+        return Measurement(self.name, rounds.timing(self.name), "", self.setup_seconds, error, self.peak_bytes)
+
+    def missing(self, failure: WorkerFailed) -> Measurement:
+        why = f"It ran past its limit of {self.limit:.0f} s." if failure.outcome == "timeout" else failure.reason
+        return Measurement(self.name, missing=why, setup_seconds=self.setup_seconds)
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+
+
+class Field:
+    def __init__(self, workers: Workers, trace: Trace, sandbox: bool) -> None:
+        self.workers, self.device, self.snapshot = workers, trace.device, trace.snapshot.file
+        self._sandbox = sandbox
+        self._entrants: list[Entrant] = []
+        self._opened: list[Worker] = []
+        self._capacity: int | None = None
+        self._state = threading.Lock()
+        self.closed = False
+
+    @property
+    def capacity(self) -> int:
+        """How many copies fit, judged by the first."""
+        return self._capacity or 1
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether every copy that a run wants at one time fits, with room left for the search."""
+        return self.capacity >= _AMPLE
+
+    def open(self, trusted: bool = True) -> Worker:
+        """A worker that ends when the field closes."""
+        worker = self.workers.open(confined=self._sandbox and not trusted, limited=not trusted)
+        with self._state:
+            self._opened.append(worker)
+            if self.closed:
+                worker.close()
+                raise WorkerFailed("crashed", "The run is ending.")
+        return worker
+
+    def start(self, entrant: Entrant, beside: Iterable[Entrant] = ()) -> Worker:
+        """Sets it up, unless it is running. Others make way if they must, except those `beside` it."""
+        if entrant.worker and entrant.is_alive:
+            return entrant.worker
+        self.make_room(1, beside)
+        began, untrusted = time.monotonic(), not entrant.trusted
+        worker = entrant.worker = self.open(entrant.trusted)
+        with self._state:
+            self._entrants = [*(other for other in self._entrants if other.is_alive and other is not entrant), entrant]
+        try:
+            if entrant.package:
+                write_package(entrant.package, worker.folder / PACKAGE)
+            with self.turn() if untrusted and self._sandbox else nullcontext():  # The lock's file is out of its reach.
+                job = "kernelgrove.profiling.model.running:Running"
+                worker.hold(job, self.snapshot, self.device, worker.folder, entrant.mode, timeout=entrant.limit)
+            entrant.setup_seconds = entrant.setup_seconds or time.monotonic() - began
+            memory = self.ask(entrant, "memory", Memory)
+        except WorkerFailed:
+            worker.close()
+            raise
+        entrant.peak_bytes = memory.peak_bytes
+        # Compiled copies hold more than eager, in graph pools and while they autotune.
+        each = 1.5 * memory.peak_bytes + (_CONTEXT_BYTES if self.device.is_gpu else 0)
+        self._capacity = self._capacity or 1 + int(memory.free_bytes / each)
+        return worker
+
+    def ask(self, entrant: Entrant, method: str, result: type[T], *args: Any) -> T:
+        """Calls a method of `running.Running`."""
+        worker = self.start(entrant)
+        with self.turn():
+            return worker.call(method, result, *args, timeout=entrant.limit)
+
+    def fetch(self, entrant: Entrant, method: str, to: Path, *args: Any) -> Path:
+        """As `ask`, for a method that answers with a file."""
+        self.ask(entrant, method, NoneType, "answer", *args)
+        return self.start(entrant).take("answer", to)
+
+    def each(self, work: Callable[[Entrant], T], entrants: Sequence[Entrant]) -> Iterable[T]:
+        """Side by side where the cores and the memory allow. Otherwise one at a time, as results are asked for."""
+        if (threads := len(os.sched_getaffinity(0)) // 4) < 2 or not self.is_roomy:
+            return map(work, entrants)
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(work, entrants))
+
+    def race(self, entrants: Sequence[Entrant], seconds: float) -> Rounds:
+        """Wall times of a synchronised call, taken in turn."""
+        if len(entrants) > self.capacity:
+            return _joined([self.race([entrant], seconds / len(entrants)) for entrant in entrants])
+        samplers = {entrant.name: _Sampler(self.start(entrant, entrants), entrant) for entrant in entrants}
+        with self.workers.exclusive(self.device):
+            rounds = interleave(samplers, self.device, seconds)
+        for sampler in samplers.values():
+            sampler.audit()
+        return rounds
+
+    def turn(self) -> AbstractContextManager[None]:
+        """For work that runs kernels outside a timing. On a CPU, a timing stops such work itself."""
+        return self.workers.exclusive(self.device) if self.device.is_gpu else nullcontext()
+
+    def make_room(self, copies: int, beside: Iterable[Entrant] = ()) -> None:
+        with self._state:
+            alive = [entrant for entrant in self._entrants if entrant.is_alive]
+        for entrant in [one for one in alive if one not in beside][: max(len(alive) + copies - self.capacity, 0)]:
+            entrant.close()
+
+    def close(self) -> None:
+        with self._state:
+            self.closed = True
+            for worker in self._opened:
+                worker.close()
+
+
+class _Sampler:
+    """Untrusted code reads its own clock, so this process reads one too."""
+
+    def __init__(self, worker: Worker, entrant: Entrant) -> None:
+        self._worker, self._entrant = worker, entrant
+        self._spans: list[tuple[float, float]] = []
+
+    def __call__(self) -> Sample:
+        calls = self._worker.call("ready", int, _SPAN_MS, timeout=self._entrant.limit)
+        began = time.perf_counter()
+        sample = self._worker.call("sample", Sample, timeout=self._entrant.limit)
+        self._spans.append((calls * sample.wall_ms, 1e3 * (time.perf_counter() - began)))
+        if not sample.wall_ms > 0:
+            raise WorkerFailed("error", f"{self._entrant.name} reported a time that is not positive.")
+        return sample
+
+    def audit(self) -> None:
+        claimed, seen = (statistics.median(column) for column in zip(*self._spans, strict=True))
+        if not self._entrant.trusted and all(outside > 1.25 * own + 10 for own, outside in self._spans):
+            raise WorkerFailed("error", f"It reported {claimed:.3g} ms for calls that took {seen:.3g} ms.")
+
+
+def _joined(alone: Sequence[Rounds]) -> Rounds:
+    samples = {name: taken for rounds in alone for name, taken in rounds.samples.items()}
+    fewest = min(map(len, samples.values()))
+    why = "the copies of the model do not fit side by side, so they were timed one after another"
+    return Rounds({name: taken[:fewest] for name, taken in samples.items()}, _APART_BIAS, why)

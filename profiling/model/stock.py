@@ -1,0 +1,120 @@
+"""Puts an unmodified model into one of PyTorch's own modes, as a user who knows them would."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from kernelgrove.core import recording
+from kernelgrove.core.recording import clone
+from kernelgrove.core.types import Device
+from kernelgrove.core.verify.forcing import forced, generators
+from kernelgrove.core.workload import Workload
+from kernelgrove.profiling.lock import device_lock
+from kernelgrove.profiling.observe import watch
+
+
+def open_workload(snapshot: str, device: Device) -> Workload:
+    if device.is_gpu:
+        torch.cuda.set_device(device.name)
+    workload: Workload = recording.load(snapshot)
+    return workload
+
+
+def calls_generate(workload: Workload) -> bool:
+    """Whether it generates through Transformers."""
+    if not generators(workload.model):
+        return False
+    with forced(workload.model) as steps:
+        workload(clone(workload.calls[0]))
+    return bool(steps)
+
+
+def compile_stock(workload: Workload, mode: str) -> None:
+    """`torch.compile(model)` alone would leave `generate`, or any method but `forward`, running eagerly."""
+    static = [module for module in generators(workload.model) if getattr(module, "_can_compile_fullgraph", False)]
+    if static and calls_generate(workload):
+        config = importlib.import_module("transformers").CompileConfig(mode=mode)
+        config._compile_all_devices = True
+        for module in static:
+            module.generation_config.update(cache_implementation="static", compile_config=config)
+        return
+    for path in _entries(workload):
+        module = workload.model.get_submodule(path)
+        module.forward = torch.compile(module.forward, mode=mode)
+
+
+def captured(step: Callable[[], Any]) -> Callable[[], Any]:
+    """A bare replay: unlike an exported graph, it copies no input in and no result out."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        result = step()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextmanager
+def locked_unless_compiling(device: Device) -> Iterator[None]:
+    """Holds a GPU's lock whenever kernels may run, so that others can time theirs during a long compilation."""
+    if not device.is_gpu:  # There the run stops this process during a timing.
+        yield
+        return
+    from torch._dynamo.callback import CallbackTrigger, callback_handler
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    lock, is_held, benchmark = ExitStack(), False, benchmarker.benchmark_gpu
+
+    def hold(wanted: bool) -> None:
+        nonlocal is_held
+        if wanted and not is_held:
+            lock.enter_context(device_lock(device))
+        elif is_held and not wanted:
+            torch.cuda.synchronize()
+            lock.close()
+        is_held = wanted
+
+    def benchmark_alone(*args: Any, **kwargs: Any) -> Any:
+        before = is_held
+        hold(True)
+        try:
+            return benchmark(*args, **kwargs)
+        finally:
+            hold(before)
+
+    def begin(event: Any) -> None:
+        if event.callback_trigger == CallbackTrigger.DYNAMO and not torch.cuda.is_current_stream_capturing():
+            hold(False)
+
+    with lock, ExitStack() as undo:
+        undo.callback(callback_handler.remove_start_callback, callback_handler.register_start_callback(begin))
+        undo.callback(
+            callback_handler.remove_end_callback, callback_handler.register_end_callback(lambda _: hold(True))
+        )
+        vars(benchmarker)["benchmark_gpu"] = benchmark_alone
+        undo.callback(vars(benchmarker).pop, "benchmark_gpu")
+        hold(True)
+        yield
+
+
+def _entries(workload: Workload) -> list[str]:
+    """The outermost modules that `run` calls."""
+    if workload.run is None:
+        return [""]
+    found: list[str] = []
+    running: list[str] = []
+
+    def enter(path: str, _: object) -> None:
+        found.extend([] if running else [path])
+        running.append(path)
+
+    watch(workload, workload.calls[0], enter, running.remove)
+    return list(dict.fromkeys(["", *found]))  # The model's own too, in case `run` calls `forward` by name.

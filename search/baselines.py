@@ -1,0 +1,130 @@
+"""The stock modes: what PyTorch can do for the workload by itself. They compile beside the search."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import get_args
+
+from kernelgrove.core.errors import KernelgroveError
+from kernelgrove.core.types import Measurement, Run, StockMode, Trace
+from kernelgrove.profiling.model.check import ModelCheck
+from kernelgrove.profiling.model.field import Entrant, Field
+from kernelgrove.profiling.workers import WorkerFailed, Workers
+from kernelgrove.storage.store import Store
+
+_FIRST_SECONDS, _FINAL_SECONDS = 0.3, 2
+_CLOSE = 1.3
+_LEAST_AUTOTUNE_SECONDS = 30
+_SAME_ON_A_CPU = "On a CPU it runs the default mode's code, since all that it adds is CUDA graphs."
+
+
+class Baselines:
+    def __init__(self, store: Store, run: Run, trace: Trace, workers: Workers) -> None:
+        self.field = Field(workers, trace, run.settings.sandbox)
+        self.check = ModelCheck(self.field, store.run_folder(run.id) / "model")
+        self.entrants: dict[str, Entrant] = {mode: Entrant(mode, mode) for mode in get_args(StockMode)}
+        self._store, self._run = store, run.id
+        self._measured = {one.name: one for one in store.measurements(run.id) if one.name in self.entrants}
+        self._thread = ThreadPoolExecutor(1, "baselines")
+        self._work: Future[None] | None = None
+        self._is_settled = False
+
+    def start(self) -> Future[None]:
+        """Measures, in the background, each mode that the store lacks."""
+        self._work = self._work or self._thread.submit(self._measure_all)
+        return self._work
+
+    def wait(self) -> tuple[Measurement, ...]:
+        """Every mode's measurement. Those near the best are timed again, in turn, to settle which that is."""
+        self.start().result()
+        if not self._is_settled:
+            self._settle()
+            self._is_settled = True
+        return tuple(self._measured[mode] for mode in self.entrants)
+
+    @property
+    def best(self) -> Entrant:
+        times = self._times()
+        return self.entrants[min(times, key=times.__getitem__)]
+
+    def measurement(self, mode: StockMode) -> Measurement:
+        return self._measured[mode]
+
+    def close(self) -> None:
+        self.field.close()
+        self._thread.shutdown()
+
+    def _measure_all(self) -> None:
+        eager, graph, default, overhead, autotune = self.entrants.values()
+        try:
+            self.field.start(eager)  # Its size tells how many copies fit.
+        except WorkerFailed as failure:
+            raise KernelgroveError(f"The model does not run in a worker: {failure.reason}") from failure
+        if self.field.device.is_gpu:
+            for entrants in ([eager], [graph], [default, overhead, autotune]):
+                list(self.field.each(self._measure, entrants))
+            return
+        self._measure(eager)
+        self._keep(Measurement(graph.name, missing="CUDA graphs need a GPU."))
+        self._measure(default)
+        self._keep(Measurement(overhead.name, missing=_SAME_ON_A_CPU))
+        if (compiled := self._measured.get(default.name)) and compiled.timing:
+            # It starts from the default mode's cached kernels, and on a CPU it has little to tune.
+            autotune.limit = min(autotune.limit, max(_LEAST_AUTOTUNE_SECONDS, compiled.setup_seconds))
+            self._measure(autotune)
+        else:
+            self._keep(
+                Measurement(autotune.name, missing="It compiles all that the default mode does, which is missing.")
+            )
+
+    def _measure(self, entrant: Entrant) -> None:
+        if entrant.name in self._measured or self.field.closed:
+            return
+        try:
+            rounds = self.field.race([entrant], _FIRST_SECONDS)
+            self._keep(entrant.measured(rounds, self._error(entrant)))
+        except WorkerFailed as failure:
+            if entrant.mode == "eager":
+                raise
+            self._keep(entrant.missing(failure))
+        if not self.field.is_roomy:
+            entrant.close()
+
+    def _error(self, entrant: Entrant) -> float | None:
+        if entrant.mode == "graph":  # It replays eager's own kernels.
+            return self._measured["eager"].error
+        try:
+            return self.check.calibrate(entrant).error
+        except WorkerFailed as failure:
+            if not self.field.closed:
+                self._store.log(self._run, f"The error of the {entrant.name} mode is unknown: {failure.reason}")
+            return None
+
+    def _settle(self) -> None:
+        times = self._times()
+        near = [self.entrants[mode] for mode, ms in times.items() if ms < _CLOSE * min(times.values())]
+        if len(near) > 1 and all(entrant.is_alive for entrant in near):
+            try:
+                rounds = self.field.race(near, _FINAL_SECONDS)
+            except WorkerFailed as failure:
+                self._store.log(self._run, f"The stock modes could not be timed again: {failure.reason}")
+            else:
+                for entrant in near:
+                    self._keep(replace(self._measured[entrant.name], timing=rounds.timing(entrant.name)))
+        for entrant in self.entrants.values():
+            if entrant is not self.best and entrant.mode != "eager":
+                entrant.close()
+
+    def _times(self) -> dict[str, float]:
+        return {mode: one.timing.wall_ms.value for mode, one in self._measured.items() if one.timing}
+
+    def _keep(self, measurement: Measurement) -> None:
+        if not self.field.closed and self._measured.get(measurement.name) != measurement:  # Closing is no failure.
+            self._measured[measurement.name] = measurement
+            self._store.set_measurement(self._run, measurement)
+            self._store.log(self._run, f"Stock, {in_words(measurement)}")
+
+
+def in_words(measurement: Measurement) -> str:
+    if measurement.timing is None:
+        return f"{measurement.name}: no time. {measurement.missing}"
+    return f"{measurement.name}: {measurement.timing.wall_ms.value:.4g} ms."
