@@ -26,7 +26,7 @@ def source_of(module: nn.Module) -> str:
             if function is own or not is_torch:
                 title = "" if function is own else f"# {function.__qualname__}\n"
                 blocks[title + textwrap.dedent(inspect.getsource(function))] = None
-    kept, length = [], 0
+    kept, length = list[str](), 0
     for block in blocks:
         if (length := length + len(block)) <= _MOST_CHARACTERS or not kept:
             kept.append(block)

@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -71,7 +71,7 @@ def optimize(
         file = Path(shutil.copy(ASSETS / "templates" / "from_python.py", folder))
         recording.save([str(Path(entry).absolute()) for entry in sys.path], file.with_name("path.pt"))
         recording.save((model, inputs, list(samples), run), file.with_name("given.pt"))
-        run_id = store.create_run(checked(Settings(str(file), **{"device": device} | settings))).id
+        run_id = store.create_run(checked(replace(Settings(str(file), device), **settings))).id
         ended = execute(store, run_id)
     if not ended.result:
         raise KernelgroveError(f"Run {run_id} was stopped. `kernelgrove resume {run_id}` goes on.")

@@ -55,7 +55,7 @@ def print_run(store: Store, run: Run, is_json: bool) -> None:
     if is_json:
         print(json.dumps(as_json(run)))
         return
-    device = run.device and run.device.label
+    device = run.device.label if run.device else ""
     count = words.plural(run.candidates, "candidate")
     _line(words.joined(f"Run {run.id}", words.workload(run), device, run.status, count, run.message), "bold")
     if trace := store.trace(run.id):

@@ -152,8 +152,8 @@ class Body:
         parts = ["self"]
         for name, parameter in self.tape.signature.parameters.items():
             text = f"Replayed({name}, [{', '.join(replies[name])}])" if name in replies else name
-            prefix = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**", parameter.KEYWORD_ONLY: f"{name}="}
-            parts.append(prefix.get(parameter.kind, "") + text)
+            prefix = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": f"{name}="}
+            parts.append(prefix.get(parameter.kind.name, "") + text)
         return ", ".join(parts)
 
 

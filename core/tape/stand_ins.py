@@ -41,7 +41,7 @@ class Size(torch.SymInt):
         return hash(int(self))
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self != 0)
 
     def __repr__(self) -> str:
         return repr(int(self))

@@ -72,7 +72,7 @@ def _is_private(write: Node, aliases: list[Node], place: dict[Node, int]) -> boo
 
 
 def _plain_form(write: Node) -> Any:
-    """The step's target and keywords without the write, if it has such a form and that gives the same kind of result."""
+    """The step's target and keywords without the write, if such a form gives the same kind of result."""
     name = op(write)
     target: Any = write.target
     if name in _SIGNS and not write.kwargs:

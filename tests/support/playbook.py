@@ -48,7 +48,7 @@ def functions(candidate, folder):
 
 
 def patched(model, targets, folder, language="cpp"):
-    """Applies the playbook's best edit of each target that no earlier one overlaps. Returns the package and the edits."""
+    """Applies the best edit of each target that no earlier one overlaps. Returns the package and the edits."""
     winners, edits = [], []
     for target in targets:
         if not any(target.overlaps(other) for other, _ in winners) and (edit := best(target, language)):

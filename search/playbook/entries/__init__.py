@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
@@ -36,7 +36,7 @@ def kernel(language: Language, module: str, name: str = "") -> Kernel:
     return Kernel(f"{module}_cpu" if language == "cpp" else module, name or module)
 
 
-def fits_kernel(*nodes: Node) -> bool:
+def fits_kernel(*nodes: Any) -> bool:
     """Whether these are tensors that kernels take, and that may be read at another point of the tape."""
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
     return all(is_tensor(node) and value(node).dtype in dtypes and not notes(node).mutated for node in nodes)

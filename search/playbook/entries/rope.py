@@ -30,7 +30,7 @@ _ALLOWED = {
 
 def rewrite(tape: Tape, language: Language) -> None:
     forms = itertools.product((False, True), repeat=3)
-    variants = {form: partial(_reference, *form) for form in forms}
+    variants = {(a, b, c): partial(_reference, a, b, c) for a, b, c in forms}
     for anchor in tape.find(*_ANCHORS):
         for region in regions_around(anchor, _ALLOWED, _is_table, most_sides=2):
             x, output, tables = region.source, region.output, region.sides
