@@ -47,6 +47,8 @@ class Code:
         """Each with the defaults, globals and captured constants that it reads, as text."""
         self.bindings: list[tuple[Mapping[str, Any], str]] = []
         """Where those functions and constants were looked up."""
+        self.methods: dict[tuple[type, str], None] = {}
+        """The class and the name of each method that was followed, as an ordered set."""
         self.registries: list[Mapping[str, Any]] = []
         self._names: set[str] = set()
         self._owned: dict[str, set[str]] = {}
@@ -59,7 +61,9 @@ class Code:
     def follow_methods(self, kind: type, names: Iterable[str]) -> None:
         for base in kind.__mro__:
             for name in vars(base).keys() & names:
-                self.follow(vars(base)[name])
+                self.follow(method := vars(base)[name])
+                if base is not torch.nn.Module and base is not object and hasattr(method, "__get__"):
+                    self.methods[base, name] = None
 
     def follow(self, value: Any) -> None:
         if isinstance(value, MethodType | staticmethod | classmethod):

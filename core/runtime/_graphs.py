@@ -87,8 +87,9 @@ class Graphs:
             self._watcher = watch(Survey(self._model), everything=True)
         held = [tensor for module in self._model.modules() for tensor in tensors_in(vars(module))]
         is_untouched = _untouched([*tensors_in((args, kwargs)), *held])
+        before = _contents(args, kwargs)
         result = self._step(*args, **kwargs)
-        if not is_untouched() or has_changed(self._watcher):
+        if not is_untouched() or _contents(args, kwargs) != before or has_changed(self._watcher):
             kind.refusal = _CHANGES_STATE
         else:
             if len(self._graphs) == MOST_GRAPHS:
@@ -166,6 +167,12 @@ def _signature(value: Any, tensors: dict[int, torch.Tensor]) -> tuple[Any, ...]:
     if isinstance(value, tuple | list):
         return type(value), *(_signature(item, tensors) for item in value)
     return type(value), None if isinstance(value, torch.Tensor) or holds_objects(value) else as_text(value)
+
+
+def _contents(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Differs once a list or a dict among the arguments has been changed."""
+    tensors: dict[int, torch.Tensor] = {}
+    return _signature((args, kwargs), tensors), tuple(tensors)
 
 
 def _modes() -> Hashable:

@@ -22,8 +22,10 @@ def watch(survey: Survey, everything: bool = False) -> Callable[[], bool | None]
     for module in modules:
         _structure(lines, module, is_root=module is modules[0])
     for kind in dict.fromkeys(map(type, modules)):
-        if (forward := getattr(kind, "forward", None)) is getattr(kind, "forward", None):
-            lines.refuse(f"{lines.name(kind)}.forward is not {lines.name(forward)}")
+        if "forward" not in vars(kind):
+            lines.refuse(f"'forward' in {lines.name(vars(kind))}")
+    for kind, name in survey.code.methods:
+        _entry(lines, vars(kind), name)
     attributes = [(survey.modules[path], name) for path, name in survey.attributes]
     settings = dict(survey.settings)
     if everything:

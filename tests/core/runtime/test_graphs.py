@@ -1,0 +1,262 @@
+"""On a GPU these run real CUDA graphs. On a CPU, a recording of the operators stands in for the capture."""
+
+import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import export_models as models
+import export_samples as samples
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kernelgrove.core.candidate import Candidate
+from kernelgrove.core.recording import Call
+from kernelgrove.core.types import Finish
+
+pytestmark = pytest.mark.filterwarnings("ignore:fast_")
+
+
+class RecordedOperators(TorchDispatchMode):
+    """Like a CUDA graph: no Python runs again, the same memory is read and written, and no value can be read."""
+
+    DEVICE = "cpu"
+
+    def __init__(self, device):
+        super().__init__()
+        self._steps = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = operator(*args, **kwargs or {})
+        if not operator.is_view:
+            pinned = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
+            self._steps.append((operator, pinned, kwargs or {}, result))
+        return result
+
+    def record(self, warm_up, step):
+        warm_up()
+        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), self:
+            return step()
+
+    def take_turn(self):
+        pass
+
+    def replay(self):
+        for operator, args, kwargs, result in self._steps:
+            for own, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+                if isinstance(own, torch.Tensor):
+                    own.copy_(new)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def on(request, tmp_path):
+    def package(winners=(), finish=None):
+        fast = samples.imported(tmp_path, winners, finish or Finish(graph=True))
+        if request.param == "cpu":
+            sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+        return fast
+
+    def randn(*shape):
+        return torch.randn(*shape or (2, 5, 16), device=request.param)
+
+    with torch.no_grad():
+        yield SimpleNamespace(device=request.param, package=package, randn=randn)
+
+
+def twins(on):
+    fast = on.package([(samples.block_target(on.device), samples.BLOCK)])
+    return fast, fast.apply(models.stack().to(on.device)), models.stack().to(on.device)
+
+
+def agree(model, plain, make_input, calls=3):
+    inputs = [make_input() for _ in range(calls)]
+    torch.testing.assert_close([model(x) for x in inputs], [plain(x) for x in inputs], rtol=1e-4, atol=1e-4)
+
+
+def test_from_the_third_call_the_graph_replays_and_no_result_is_overwritten(on):
+    fast, model, plain = twins(on)
+    agree(model, plain, on.randn, calls=5)
+    stats = fast.stats(model)
+    assert stats["whole_calls"] == {"not captured yet": 1, "captured": 1, "replayed": 3}
+    assert (stats["served"], stats["fallen_back"]) == (10, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.blocks[0].up.weight.data.mul_(2),
+        lambda model: setattr(model.norm.weight, "data", model.norm.weight.data * 2),
+        lambda model: setattr(model.norm, "eps", 0.5),
+        lambda model: model.blocks.pop(0),
+        lambda model: model.blocks[1].register_forward_hook(lambda *call: -call[2]),
+        lambda model: setattr(model.norm, "forward", torch.tanh),
+    ],
+)
+def test_a_change_to_the_model_shows_in_the_very_next_call(on, change):
+    _, model, plain = twins(on)
+    agree(model, plain, on.randn)
+    change(model)
+    change(plain)
+    agree(model, plain, on.randn, calls=4)
+
+
+def test_a_copy_makes_graphs_of_its_own(on):
+    fast, model, plain = twins(on)
+    agree(model, plain, on.randn)
+    duplicate = copy.deepcopy(model)
+    model.norm.weight.zero_()
+    agree(duplicate, plain, on.randn)
+    assert fast.stats(duplicate)["whole_calls"]["replayed"] == 1
+
+
+def test_graphs_are_kept_for_each_shape_up_to_a_bound(on):
+    fast, model, plain = twins(on)
+    most = sys.modules[f"{fast.__name__}._graphs"].MOST_GRAPHS
+    for length in range(1, most + 2):
+        agree(model, plain, lambda length=length: on.randn(1, length, 16), calls=2)
+    for length, replayed in ((2, 1), (most + 1, 2), (1, 2)):
+        agree(model, plain, lambda length=length: on.randn(1, length, 16), calls=1)
+        assert fast.stats(model)["whole_calls"]["replayed"] == replayed
+
+
+def test_threads_share_a_graph_safely(on):
+    fast, model, plain = twins(on)
+    inputs = [on.randn() for _ in range(30)]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(torch.no_grad()(model), inputs))
+    torch.testing.assert_close(found, [plain(x) for x in inputs], rtol=1e-4, atol=1e-4)
+    assert fast.stats(model)["whole_calls"]["replayed"] == 28
+
+
+def test_a_call_that_needs_a_gradient_is_not_replayed(on):
+    _, model, plain = twins(on)
+    agree(model, plain, on.randn)
+    with torch.enable_grad():
+        assert model(on.randn()).requires_grad
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.calls = step, 0
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x, *others):
+        self.step(self, x, *others)
+        return x + self.total + self.calls
+
+
+@pytest.mark.parametrize(
+    ("step", "others", "reason"),
+    [
+        (lambda self, x: x.clamp_(-9, 9), (), "changes"),
+        (lambda self, x: self.total.data.add_(1), (), "changes"),
+        (lambda self, x: setattr(self, "calls", self.calls + 1), (), "changes"),
+        (lambda self, x, cache: cache.seen.append(x), (SimpleNamespace(seen=[]),), "cache"),
+        (lambda self, x, seen: seen.append(1), ([],), "changes"),
+        (lambda self, x: x.sum().item(), (), "capture raised"),
+    ],
+)
+def test_a_call_that_changes_state_or_cannot_be_captured_stays_eager(on, step, others, reason):
+    fast = on.package()
+    model, plain = fast.apply(Stateful(step).to(on.device).eval()), Stateful(step).to(on.device)
+    agree(lambda x: model(x, *copy.deepcopy(others)), lambda x: plain(x, *copy.deepcopy(others)), on.randn, calls=5)
+    calls = fast.stats(model)["whole_calls"]
+    assert "replayed" not in calls
+    assert any(reason in text for text in calls)
+
+
+class Attention(nn.Module):
+    def forward(self, x, mask=None):
+        return F.scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None)
+
+
+class Masking(nn.Module):
+    """Like Transformers, it drops a mask that hides no more than the future, unless it is being captured."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Attention(), Attention()])
+
+    def forward(self, x, padding):
+        is_captured = (x.is_cuda or isinstance(torch.cuda.is_current_stream_capturing, mock.Mock)) and capturing()
+        mask = None
+        if is_captured or not padding.all():
+            mask = torch.ones(5, 5, dtype=torch.bool, device=x.device).tril() & padding[:, None]
+        for layer in self.layers:
+            x = layer(x, mask=mask)
+        return x
+
+
+def capturing():
+    return torch.cuda.is_current_stream_capturing()
+
+
+CAUSAL = Candidate(
+    "import torch.nn.functional as F\n\ndef forward(self, x, mask=None):\n"
+    "    return F.scaled_dot_product_attention(x, x, x, is_causal=True)\n"
+)
+
+
+def test_a_mask_that_eager_dropped_keeps_its_kernel_under_the_graph_until_it_differs(on):
+    plain = Masking().eval()
+    target = samples.target("attention", plain, ["layers.0", "layers.1"], [Call((on.randn(),), {"mask": None})])
+    fast = on.package([(target, CAUSAL)])
+    model, full = fast.apply(Masking().eval()), torch.ones(2, 5, dtype=torch.bool, device=on.device)
+    padded = full.clone()
+    padded[0, 2] = False
+    for padding, calls, replayed, served in ((full, 4, 2, 8), (padded, 1, 2, 8), (full, 1, 3, 10)):
+        agree(lambda x, p=padding: model(x, p), lambda x, p=padding: plain(x, p), on.randn, calls)
+        assert (fast.stats(model)["whole_calls"]["replayed"], fast.stats(model)["served"]) == (replayed, served)
+
+
+def test_a_guard_on_data_is_proved_after_each_replay(on):
+    only_positive = Candidate("def serves(self, x):\n    return (x > 0).all()\n\ndef forward(self, x):\n    return x\n")
+    plain = nn.Sequential(nn.ReLU()).eval()
+    fast = on.package([(samples.target("relu", plain, ["0"], [Call((on.randn(),))]), only_positive)])
+    model = fast.apply(copy.deepcopy(plain))
+    agree(model, plain, lambda: on.randn().abs())
+    agree(model, plain, on.randn, calls=1)
+    stats = fast.stats(model)
+    assert (stats["whole_calls"]["replayed"], stats["served"], stats["fallen_back"]) == (1, 3, 1)
+
+
+def test_a_llama_keeps_its_layers_candidate_under_the_graph_and_is_right_when_padded(on):
+    plain, seen = models.llama().to(on.device), []
+    full = torch.ones(2, 5, dtype=torch.long, device=on.device)
+    padded = full.cumsum(1).gt(2).long()
+
+    def tokens():
+        return torch.randint(3, 64, (2, 5), device=on.device)
+
+    def logits(model, mask):
+        return lambda ids: model(ids, attention_mask=mask, use_cache=False).logits[:, 2:]
+
+    with plain.model.layers[0].register_forward_pre_hook(lambda _, *call: seen.append(Call(*call)), with_kwargs=True):
+        logits(plain, full)(tokens())
+    source = "def forward(self, *args, **kwargs):\n    return type(self).forward(self, *args, **kwargs)\n"
+    fast = on.package([(samples.target("layer", plain, ["model.layers.0", "model.layers.1"], seen), Candidate(source))])
+    model = fast.apply(models.llama().to(on.device))
+    for mask in (full, padded):
+        agree(logits(model, mask), logits(plain, mask), tokens, calls=4)
+        assert (fast.stats(model)["whole_calls"].get("replayed"), fast.stats(model)["served"]) == (2, 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "finish", [Finish("targets", graph=True), Finish("model", graph=True), Finish("model", "reduce-overhead")]
+)
+def test_compiled_code_under_a_graph_is_right_and_counted(tmp_path, finish):
+    fast = samples.imported(tmp_path, [(samples.block_target("cuda"), samples.BLOCK)], finish)
+    model = fast.apply(models.stack().cuda())
+    with torch.no_grad():
+        agree(model, models.stack().cuda(), lambda: torch.randn(2, 5, 16, device="cuda"), calls=5)
+    assert fast.stats(model)["served"] == 10
+    assert fast.stats(model)["whole_calls"].get("replayed", 0) == 3 * finish.graph
