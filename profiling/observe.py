@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ def watch(
     inputs: Call,
     before: Callable[[str, Call], None],
     after: Callable[[str], None] = lambda path: None,
-    paths: Iterable[str] | None = None,
+    paths: Collection[str] | None = None,
 ) -> None:
     """Runs the workload once, and tells of each call of the modules at these paths, or of all."""
 
@@ -43,11 +43,11 @@ def watch(
         workload(inputs)
 
 
-def call_times(workload: Workload) -> tuple[dict[str, list[float]], float]:
+def call_times(workload: Workload, paths: Collection[str] | None = None) -> tuple[dict[str, list[float]], float]:
     """The time of each call of each module in one run, launch gaps included, and that of the run, in ms."""
-    runs, end = [_time_once(workload)], time.perf_counter() + _TIMING_SECONDS
+    runs, end = [_time_once(workload, paths)], time.perf_counter() + _TIMING_SECONDS
     while len(runs) < _MOST_RUNS and time.perf_counter() + runs[-1][1] / 1e3 < end:
-        runs.append(_time_once(workload))
+        runs.append(_time_once(workload, paths))
     times = {
         path: [statistics.median(same) for same in zip(*(calls[path] for calls, _ in runs), strict=False)]
         for path in runs[0][0]
@@ -55,16 +55,16 @@ def call_times(workload: Workload) -> tuple[dict[str, list[float]], float]:
     return times, statistics.median(total for _, total in runs)
 
 
-def module_times(workload: Workload) -> dict[str, float]:
+def module_times(workload: Workload, paths: Collection[str] | None = None) -> dict[str, float]:
     """Each module's time in one run, its children's included."""
-    return summed(*call_times(workload))
+    return summed(*call_times(workload, paths))
 
 
 def summed(times: dict[str, list[float]], total: float) -> dict[str, float]:
     return {path: sum(calls) for path, calls in times.items()} | {"": total}
 
 
-def _time_once(workload: Workload) -> tuple[dict[str, list[float]], float]:
+def _time_once(workload: Workload, paths: Collection[str] | None) -> tuple[dict[str, list[float]], float]:
     is_gpu = any(tensor.is_cuda for _, tensor in tensors((workload.calls[0], list(workload.model.parameters()))))
     mark: Callable[[], Any] = _recorded_event if is_gpu else time.perf_counter
     started: dict[str, list[Any]] = defaultdict(list)
@@ -74,6 +74,7 @@ def _time_once(workload: Workload) -> tuple[dict[str, list[float]], float]:
         workload.calls[0],
         lambda path, _: started[path].append(mark()),
         lambda path: spans[path].append((started[path].pop(), mark())),
+        paths,
     )
     if is_gpu:
         torch.cuda.synchronize()

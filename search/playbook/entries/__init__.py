@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.fx import Node
 
 from kernelgrove.core.tape.graph import Kernel, Tape, is_tensor, notes, value
 
