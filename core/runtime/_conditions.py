@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _get_tracing_state, _is_any_autocast_enabled, is_grad_enabled
 from torch.autograd import forward_ad
-from torch.jit import is_tracing
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ._values import tensors_in
@@ -24,7 +23,7 @@ def unfit_context(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         return "autocast is on"
     if _global_forward_hooks or _global_forward_pre_hooks:
         return "a forward hook is registered for all modules"
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_tracing():
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _get_tracing_state():
         return "the call is being traced or transformed"
     return None
 

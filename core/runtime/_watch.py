@@ -77,9 +77,10 @@ def _entry(lines: Function, holder: Any, key: Any, by_identity: bool = False) ->
     value, entry = holder[key], f"{lines.name(holder)}[{lines.literal(key)}]"
     if isinstance(value, torch.Tensor) and is_ordinary(value):
         tensor = lines.local(entry)
+        strides = f"not {tensor}.is_contiguous()" if value.is_contiguous() else f"{tensor}.stride() != {value.stride()}"
         lines.refuse(
             f"{tensor}.data_ptr() != {value.data_ptr()} or {tensor}.dtype is not {lines.name(value.dtype)}"
-            f" or {tensor}.shape != {tuple(value.shape)} or {tensor}.stride() != {value.stride()}"
+            f" or {tensor}.shape != {tuple(value.shape)} or {strides}"
         )
     elif isinstance(value, list | dict | set) and is_plain(value) and not by_identity:
         lines.refuse(f"{entry} != {lines.name(copy.deepcopy(value))}")
