@@ -4,6 +4,7 @@ import importlib
 import os
 import pickle
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,13 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu6": F.relu6,
+    "hardsigmoid": F.hardsigmoid,
+    "hardswish": F.hardswish,
+    "mish": F.mish,
+    "leaky_relu": F.leaky_relu,
+    "leaky_relu_tenth": lambda x: F.leaky_relu(x, 0.1),
+    "leaky_relu_fifth": lambda x: F.leaky_relu(x, 0.2),
 }
 # The interpreter truncates to bfloat16 where a GPU rounds, which costs a whole last place.
 TOLERANCES = {torch.float32: 4e-6, torch.bfloat16: 9e-3, torch.float16: 1e-3}
@@ -101,3 +109,13 @@ LAYOUTS = {
     "rank five": lambda width, dtype: torch.randn(3, 3, 3, 3, width).to(dtype)[:2, :2, :2, :2],
     "empty batch": lambda width, dtype: torch.randn(0, 3, width).to(dtype),
 }
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

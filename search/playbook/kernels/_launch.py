@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar, get_origin
@@ -15,7 +15,10 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-ACTIVATIONS = ("identity", "relu", "relu2", "sigmoid", "silu", "gelu", "gelu_tanh", "quick_gelu")
+ACTIVATIONS = (
+    "identity", "relu", "relu2", "sigmoid", "silu", "gelu", "gelu_tanh", "quick_gelu",
+    "relu6", "hardsigmoid", "hardswish", "mish", "leaky_relu", "leaky_relu_tenth", "leaky_relu_fifth",
+)  # fmt: skip
 
 SHAPES_ONLY = ContextVar("shapes_only", default=False)
 """True while torch.compile runs a launcher on tensors with no data: it allocates its results, and launches nothing."""
@@ -28,6 +31,8 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float: "float",
     float | None: "float?",
     str: "str",
+    Sequence[int]: "int[]",
+    Sequence[int] | None: "int[]?",
     tuple[Tensor, Tensor]: "(Tensor, Tensor)",
     tuple[Tensor, Tensor | None]: "(Tensor, Tensor?)",
 }

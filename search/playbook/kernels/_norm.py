@@ -1,6 +1,6 @@
 """The Triton kernel behind RMSNorm and LayerNorm."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import Any

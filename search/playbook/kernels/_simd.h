@@ -16,6 +16,10 @@
 #endif
 #endif
 
+#if defined(__AVX512F__) || (defined(__AVX__) && LANES <= 8)
+#define IS_AVX
+#endif
+
 using Int = int64_t;
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -38,7 +42,16 @@ INLINE Ints lane_numbers() {
 }
 
 // Both give `x` where either operand is NaN.
-INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
+INLINE Vec at_least(Vec x, Vec bound) {
+#ifdef IS_AVX
+    // Given a constant bound, GCC would compare and blend.
+    asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(bound));
+    return x;
+#else
+    return bound > x ? bound : x;
+#endif
+}
+
 INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
 
 INLINE Vec load(const float* from, Int count = LANES, float padding = 0) {
@@ -87,13 +100,25 @@ INLINE float row_sum(const float* x, Int length, float padding, Term term) {
     return total;
 }
 
-// 2^x for x below 128, within 2e-7. It is exactly zero from -126.5 down, and keeps NaN.
-INLINE Vec exp2_bounded(Vec x) {
+// 2^x for x up to 128, within 2e-7. It is exactly zero from -126.5 down, and keeps NaN.
+// Each step is taken for all N vectors before the next, since a CPU overlaps only nearby instructions.
+template <int N>
+INLINE void exp2_bounded(Vec (&x)[N]) {
     // Adding this leaves round(x) + 127, the exponent field of 2^round(x), in the lowest bits.
     constexpr float ROUNDER = 12582912.0f + 127;
-    x = at_least(x, splat(-127));
-    const Vec rounded = x + ROUNDER;
-    const Vec f = x - (rounded - ROUNDER);
-    const Vec p = (((0.00132647425f * f + 0.009671518f) * f + 0.0555073376f) * f + 0.24022242f) * f + 0.693146978f;
-    return (p * f + 1) * (Vec)((Bits)rounded << 23);
+    constexpr float TERMS[] = {0.00132647425f, 0.009671518f, 0.0555073376f, 0.24022242f, 0.693146978f, 1};
+    Vec rounded[N], p[N];
+    UNROLL for (int i = 0; i < N; i++) x[i] = at_least(x[i], splat(-127));
+    UNROLL for (int i = 0; i < N; i++) rounded[i] = x[i] + ROUNDER;
+    UNROLL for (int i = 0; i < N; i++) x[i] -= rounded[i] - ROUNDER, p[i] = splat(TERMS[0]);
+    UNROLL for (int term = 1; term < 6; term++) {
+        UNROLL for (int i = 0; i < N; i++) p[i] = p[i] * x[i] + TERMS[term];
+    }
+    UNROLL for (int i = 0; i < N; i++) x[i] = p[i] * (Vec)((Bits)rounded[i] << 23);
+}
+
+INLINE Vec exp2_bounded(Vec x) {
+    Vec one[1] = {x};
+    exp2_bounded(one);
+    return one[0];
 }

@@ -1,6 +1,6 @@
 """What the Triton kernels share: addressing rows, the activations, and sizing a launch."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from contextlib import AbstractContextManager
@@ -50,6 +50,11 @@ def load_floats(pointers, mask):
 
 
 @triton.jit
+def _relu6(x):
+    return tl.where(x < 0, 0.0, tl.where(x > 6, 6.0, x))
+
+
+@triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
     """Sigmoids stand in for tanh, since they saturate where a quotient of exponentials would overflow."""
     if ACTIVATION == "relu":
@@ -66,4 +71,19 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "quick_gelu":
         x = x * tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "relu6":
+        x = _relu6(x)
+    elif ACTIVATION == "hardsigmoid":
+        x = _relu6(x + 3) * (1 / 6)
+    elif ACTIVATION == "hardswish":
+        x = x * (_relu6(x + 3) * (1 / 6))
+    elif ACTIVATION == "mish":
+        power = tl.exp(tl.minimum(x, 20.0))
+        x = x * (power * (power + 2) / (power * (power + 2) + 2))
+    elif ACTIVATION == "leaky_relu":
+        x = tl.where(x < 0, 0.01 * x, x)
+    elif ACTIVATION == "leaky_relu_tenth":
+        x = tl.where(x < 0, 0.1 * x, x)
+    elif ACTIVATION == "leaky_relu_fifth":
+        x = tl.where(x < 0, 0.2 * x, x)
     return x

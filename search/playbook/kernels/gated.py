@@ -1,6 +1,6 @@
 """A gated activation, in Triton."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import Any, Literal

@@ -1,0 +1,5 @@
+"""The depthwise convolution, in C++."""
+
+from ._cpp import build
+
+kernel = build(__file__)

@@ -1,0 +1,5 @@
+"""The direct convolution, in C++."""
+
+from ._cpp import build
+
+kernel = build(__file__)

@@ -1,0 +1,5 @@
+"""A convolution's epilogue alone, in C++."""
+
+from ._cpp import build
+
+kernel = build(__file__)

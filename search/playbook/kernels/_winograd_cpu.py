@@ -1,0 +1,5 @@
+"""Winograd's convolution, in C++."""
+
+from ._cpp import build
+
+kernel = build(__file__)

@@ -1,0 +1,57 @@
+"""Scaled dot-product attention, in C++."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ._cpp import build
+from ._launch import SHAPES_ONLY, check_operands, launcher
+
+_kernel = build(__file__)
+
+
+@launcher
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    key_block: Literal[0, 32, 64, 128, 256] = 0,
+) -> Tensor:
+    """F.scaled_dot_product_attention with enable_gqa, on [batch, heads, length, size], by blocks that stay in cache.
+
+    Blocks that `causal` or the mask hides are skipped. The result's `transpose(1, 2)` is contiguous.
+    """
+    check_operands(q, k, v, None if mask is None or mask.dtype is torch.bool else mask)
+    batch, heads, length, size = q.shape
+    _, kv_heads, keys, value_size = v.shape
+    if not kv_heads or heads % kv_heads or k.shape[1:] != (kv_heads, keys, size):
+        raise ValueError(f"Queries {tuple(q.shape)}, keys {tuple(k.shape)} and values {tuple(v.shape)} do not fit.")
+    out = q.new_empty((batch, length, heads, value_size)).transpose(1, 2)
+    if SHAPES_ONLY.get() or not out.numel():
+        return out
+    if not keys:
+        return out.zero_()
+    masks = (None, 0, 0, 0) if mask is None else _rows(mask, (batch, heads, length, keys))
+    operands = (*_rows(out), *_rows(q), *_rows(k, (batch, *k.shape[1:])), *_rows(v, (batch, *v.shape[1:])), *masks)
+    sizes = (batch, kv_heads, heads // kv_heads, length, keys, size, value_size)
+    # Smaller blocks are likelier to be hidden whole by a mask.
+    key_block = -(-key_block // 16) * 16 if key_block > 0 else 128 if mask is None else 64
+    _kernel(*operands, *sizes, causal, size**-0.5 if scale is None else float(scale), key_block)
+    return out
+
+
+def _rows(tensor: Tensor, shape: tuple[int, ...] | None = None) -> tuple[Tensor, int, int, int]:
+    """The tensor, broadcast to `shape` and with dense rows, and its other three strides."""
+    if shape is None or tensor.shape == shape:
+        if tensor.stride(-1) != 1:
+            tensor = tensor.contiguous()
+    else:
+        rows = tensor.expand(*tensor.shape[:-1], shape[-1])
+        tensor = (rows if rows.stride(-1) == 1 else rows.contiguous()).expand(shape)
+    outer, middle, inner, _ = tensor.stride()
+    return tensor, outer, middle, inner

@@ -1,0 +1,96 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernel_backends import DTYPES, Backend, assert_near, threads
+
+cpp = Backend("cpp")
+
+
+def exact(q, k, v, mask=None, causal=False, scale=None):
+    if mask is not None:
+        mask = torch.where(mask, 0.0, -torch.inf) if mask.dtype is torch.bool else mask
+        mask = mask.double().expand(*q.shape[:3], k.shape[2])
+        if causal:
+            mask, causal = mask.masked_fill(torch.ones(mask.shape[2:], dtype=torch.bool).triu(1), -torch.inf), False
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        operands = (q.double(), k.double(), v.double(), mask)
+        return F.scaled_dot_product_attention(*operands, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+def heads(count, length, size, dtype=torch.float32, batch=2):
+    """Cut from a merged projection, whose other values are NaN."""
+    whole = torch.full((batch, length + 1, count + 1, size + 1), torch.nan, dtype=dtype)
+    return whole[:, :-1, :-1, :-1].copy_(torch.randn(batch, length, count, size)).transpose(1, 2)
+
+
+MASKS = {
+    "none": lambda count, length, keys: None,
+    "padding": lambda count, length, keys: torch.arange(keys) >= torch.tensor([0, keys // 2]).view(2, 1, 1, 1),
+    "window": lambda count, length, keys: torch.ones(length, keys, dtype=torch.bool).triu(-9).tril(9),
+    "whole queries": lambda count, length, keys: torch.rand(length, 1) > 0.3,
+    "bias": lambda count, length, keys: torch.randn(count, keys, length).mT,
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@settings(max_examples=40)
+@given(
+    groups=st.tuples(st.integers(1, 2), st.integers(1, 3)),
+    lengths=st.tuples(st.integers(1, 4) | st.integers(5, 150), st.integers(1, 150)),
+    sizes=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    causal=st.booleans(),
+    key_block=st.sampled_from([0, 32]),
+    team=st.sampled_from([1, 3]),
+)
+def test_any_shape_and_mask_matches_sdpa(mask, groups, lengths, sizes, causal, key_block, team):
+    (kv_heads, group), (length, keys), (size, value_size) = groups, lengths, sizes
+    q, k, v = heads(kv_heads * group, length, size), heads(kv_heads, keys, size), heads(kv_heads, keys, value_size)
+    arguments = (q, k, v, MASKS[mask](kv_heads * group, length, keys), causal)
+    with threads(team):
+        result = cpp("attention.attention", *arguments, key_block=key_block)
+    assert_near(result, exact(*arguments), slack=5)
+    assert result.transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("length", [1, 450])
+def test_every_dtype_takes_a_scale_an_additive_mask_and_shared_keys(dtype, length):
+    q, k, v = heads(2, length, 20, dtype), heads(1, 200, 20, dtype, batch=1), torch.randn(2, 1, 12, 200).to(dtype).mT
+    arguments = (q, k, v, torch.randn(length, 200).to(dtype), False, 0.3)
+    assert_near(cpp("attention.attention", *arguments), exact(*arguments), dtype, slack=3)
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_the_lowest_float_hides_keys_unless_it_hides_them_all(length):
+    q, k, v = heads(1, length, 8), heads(1, 200, 8), heads(1, 200, 8)
+    mask = torch.zeros(2, 1, length, 200)
+    mask[0, ..., :70] = mask[0, ..., 100:] = mask[1, :, 1] = torch.finfo().min
+    result = cpp("attention.attention", q, k, v, mask)
+    assert_near(result, exact(q, k, v, mask), slack=3)
+    assert_near(result[1, 0, 1], v[1, 0].double().mean(0), slack=3)
+
+
+@pytest.mark.parametrize("length", [1, 40])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_far_from_zero_neither_overflow_nor_vanish(length, sign):
+    q, k, v = heads(1, length, 8) + 10, heads(1, 150, 8) + 10 * sign, heads(1, 150, 8)
+    assert_near(cpp("attention.attention", q, k, v), exact(q, k, v), slack=100)
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_nan_in_a_query_reaches_only_its_result(length):
+    q, k, v = heads(1, length, 8), heads(1, 30, 8), heads(1, 30, 8)
+    q[0, 0, 1, 3] = torch.nan
+    assert cpp("attention.attention", q, k, v).isnan().all(-1).nonzero().tolist() == [[0, 0, 1]]
+
+
+def test_no_keys_give_zeros_and_no_queries_give_nothing():
+    assert not cpp("attention.attention", heads(1, 3, 8), heads(1, 0, 8), heads(1, 0, 8)).any()
+    assert cpp("attention.attention", *(heads(1, 3, 8, batch=0),) * 3).shape == (0, 1, 3, 8)
+
+
+def test_heads_that_do_not_divide_are_refused():
+    with pytest.raises(ValueError, match="do not fit"):
+        cpp("attention.attention", heads(3, 4, 8), heads(2, 4, 8), heads(2, 4, 8))
