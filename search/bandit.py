@@ -18,7 +18,7 @@ _WORTH_TUNING = 0.8
 _OVERSHADOWED = 0.05
 """What is left of a target's claim when the plan would not take it even at its roofline."""
 _FULL_STAKE = 0.25
-"""A target that could still save this share of the model's time gets all the patience there is."""
+"""With less than this share of the model's time still to save, patience shrinks."""
 _KNOBS_HELP: dict[Bottleneck, float] = {
     "spills": 2,
     "occupancy": 2,
@@ -32,14 +32,14 @@ _KNOBS_HELP: dict[Bottleneck, float] = {
 
 @dataclass(frozen=True)
 class Patience:
-    """How many evaluations in a row may bring no real gain, where most is at stake."""
+    """How many evaluations in a row may bring no real gain. The targets share them by their stakes."""
 
     free: int
-    paid: int = 8
+    paid: int = 10
 
     @classmethod
     def on(cls, device: Device) -> "Patience":
-        return cls(free=24 if device.is_gpu else 4)
+        return cls(free=60 if device.is_gpu else 10)
 
 
 @dataclass
@@ -64,7 +64,7 @@ def record_of(tree: Tree, review: Review, paid: set[str]) -> Record:
         speedup = None if review.is_excluded(node.id) else node.speedup
         if speedup and speedup.low > max(record.best.high, record.best.value * _REAL_GAIN):
             record.best, record.free_misses = speedup, 0
-            record.gains[node.author] += 1
+            record.gains[node.author] += review.nodes[node.parent].parent is not None  # The first gain is easy.
             record.paid_misses *= node.author not in paid
         elif node.author in paid:
             record.paid_misses += 1 if node.speedup else 0.5
@@ -88,8 +88,8 @@ def stakes(nesting: Nesting, speedups: Mapping[str, float], headrooms: Mapping[s
     return found
 
 
-def allowance(patience: int, stake: float) -> int:
-    return math.ceil(patience * min(stake / _FULL_STAKE, 1))
+def allowance(patience: int, stake: float, all_stakes: float) -> int:
+    return math.ceil(patience * (stake / max(all_stakes, _FULL_STAKE)))
 
 
 def index(stake: float, record: Record, proposer: str, in_flight: int, bottleneck: Bottleneck) -> float:

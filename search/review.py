@@ -3,7 +3,7 @@
 Trust and approval follow the code. A change of knobs inherits both from its parent; new code inherits neither.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from kernelgrove.core.types import Author, Node
@@ -17,7 +17,9 @@ _TRUSTED: tuple[Author, ...] = ("original", "playbook")
 class Review:
     """One reading of a run, without its code. Nodes are named by their ids."""
 
-    def __init__(self, store: Store, run: str) -> None:
+    def __init__(self, store: Store, run: str, without: Collection[int] = ()) -> None:
+        """The nodes in `without` are excluded too, though not those below them."""
+        self._without = without
         self.settings = store.run(run).settings
         self.decisions = store.decisions(run)  # Read first, so that the node of each is among those read next.
         self.nodes = {node.id: node for node in store.summaries(run)}
@@ -58,7 +60,7 @@ class Review:
 
     def is_excluded(self, node: int) -> bool:
         """Whether it is out of the search and of the plan."""
-        return node in self._pruned or self.is_rejected(node)
+        return node in self._pruned or node in self._without or self.is_rejected(node)
 
     def may_run(self, node: int) -> bool:
         if self.is_excluded(node):

@@ -19,6 +19,8 @@ STRIKES = 3
 """After this many duplicates a proposer is done with a family, and after this many errors in a row with a target."""
 _WAYS_ROUND = 3
 """The edits that a free proposer may make of a failed one, such as by dropping an entry."""
+_DETOUR = 0.3
+"""An edit of anything but the best code must first make up the difference."""
 _GPU_JOBS = 3
 
 
@@ -149,29 +151,29 @@ class Scheduler:
         self, proposers: Sequence[Proposer], running: Sequence[Job], pending: Sequence[Summary]
     ) -> Job | None:
         forest, arms = self._forest, []
+        at_stake = sum(forest.stakes[name] for name in forest.open_targets)
         # A reviewer is shown one edit of a target at a time, since the next depends on how that one fares.
         waiting = {node.target for node in forest.review.waiting() if node.author != "agent"}
         for name in (name for name in forest.open_targets if name not in waiting and proposers):
             record, stake, bottleneck = forest.records[name], forest.stakes[name], forest.bottleneck(name)
             for proposer in (p for p in proposers if self._errors[p.name, name] < STRIKES):
                 flying = [job.node.id for job in running if job.proposer is proposer and job.node.target == name]
-                if isinstance(proposer, Paid) and (failure := self._to_repair(proposer, name, flying)):
+                is_paid, tree = isinstance(proposer, Paid), forest.trees[name]
+                if is_paid and (failure := self._to_repair(proposer, name, flying)):
                     return Job(failure, proposer)
                 ahead = len(flying) + sum(node.target == name and node.author == proposer.name for node in pending)
-                misses, patience = (
-                    (record.paid_misses, self._patience.paid)
-                    if isinstance(proposer, Paid)
-                    else (record.free_misses, self._patience.free)
-                )
+                misses = record.paid_misses if is_paid else record.free_misses
+                patience = self._patience.paid if is_paid else self._patience.free
                 # A free proposer is quick: it has no cause to ask again before its last answer is in the tree.
-                if misses + ahead < bandit.allowance(patience, stake) and (isinstance(proposer, Paid) or not flying):
-                    arms.append((bandit.index(stake, record, proposer.name, ahead, bottleneck), name, proposer, flying))
-        for _, name, proposer, flying in sorted(arms, key=lambda arm: -arm[0]):
-            if node := forest.trees[name].select(proposer.name, partial(self._is_open, proposer), flying):
-                return Job(node, proposer)
-        return None
+                if misses + ahead >= bandit.allowance(patience, stake, at_stake) or (flying and not is_paid):
+                    continue
+                if node := tree.select(proposer.name, partial(self._is_open, proposer), flying):
+                    at_best = tree.family(node.id) is tree.family(forest.best[name].id)
+                    index = bandit.index(stake, record, proposer.name, ahead, bottleneck) * (1 if at_best else _DETOUR)
+                    arms.append((index, Job(node, proposer)))
+        return max(arms, key=lambda arm: arm[0])[1] if arms else None
 
-    def _to_repair(self, proposer: Paid, target: str, flying: Sequence[int]) -> Summary | None:
+    def _to_repair(self, proposer: Proposer, target: str, flying: Sequence[int]) -> Summary | None:
         for family in self._forest.trees[target].families:
             node = family.best
             own = family.origin.author == proposer.name and not family.edits[proposer.name] and node.id not in flying

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from kernelgrove.storage.records import Summary
 
-EXPLORATION = 0.1
+EXPLORATION = 0.03
 """As a share of the best reward so far."""
 WIDTH, WIDENING = 2, 0.75
 """A family that a proposer has passed through n times may get WIDTH * n ** WIDENING edits from it."""

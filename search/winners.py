@@ -1,6 +1,6 @@
 """Chooses the nodes that go into the model: by measured time, never by reward."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 from kernelgrove.core.types import Node, Target
@@ -50,10 +50,14 @@ def saving(target: Target, times_faster: float) -> float:
 
 
 def contenders(review: Review, target: str) -> list[Summary]:
-    """A target's edits that beat its own code by more than the timing interval, fastest first."""
+    """A target's edits that beat its own code, best first.
+
+    They are ranked by the low end of the interval, or the noisiest timing among equals would tend to win.
+    """
     edits = (node for node in review.nodes.values() if node.target == target and node.parent is not None)
-    faster = (node for node in edits if node.outcome == "timed" and node.speedup and node.speedup.low > 1)
-    return sorted((node for node in faster if not review.is_excluded(node.id)), key=speedup, reverse=True)
+    least = {node.id: node.speedup.low for node in edits if node.outcome == "timed" and node.speedup}
+    faster = (node for node in least if least[node] > 1 and not review.is_excluded(node))
+    return [review.nodes[node] for node in sorted(faster, key=least.__getitem__, reverse=True)]
 
 
 def ranked(store: Store, run: str, target: str, most: int = 5) -> list[Node]:
@@ -61,9 +65,9 @@ def ranked(store: Store, run: str, target: str, most: int = 5) -> list[Node]:
     return [store.node(node.id) for node in contenders(Review(store, run), target)[:most]]
 
 
-def winners(store: Store, run: str) -> list[Node]:
-    """The pinned nodes, and beside them the set that saves most. Worthiest target first."""
-    trace, review = store.trace(run), Review(store, run)
+def winners(store: Store, run: str, without: Collection[int] = ()) -> list[Node]:
+    """The pinned nodes, and beside them the set that saves most. Worthiest target first, and none of `without`."""
+    trace, review = store.trace(run), Review(store, run, without)
     nesting = Nesting(trace.targets if trace else ())
     chosen, closed = nesting.held(review)
     best = {name: nodes[0] for name in nesting.targets.keys() - closed if (nodes := contenders(review, name))}

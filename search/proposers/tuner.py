@@ -9,6 +9,8 @@ from kernelgrove.search.proposers.base import Brief
 Point = tuple[int, ...]
 """For each knob, the place of its value among its choices."""
 _DRAWS = 8
+_AT_ONCE = 2
+"""Knobs changed by one edit. A kernel's own knobs interact and stand together; those of different kernels hardly do."""
 
 
 class Tuner:
@@ -30,7 +32,7 @@ class Tuner:
         scores = {_point(knobs, node, start): _score(node) for node in family.values()}
         taken = {node.edit.candidate.digest for node in brief.tried}
         borrowed = [_point(knobs, max(others, key=lambda node: _score(node) or 0), start)] if others else []
-        for point in self._points(knobs, scores, borrowed):
+        for point in self._points(knobs, scores, start, borrowed):
             values = {knob.name: knob.choices[at] for knob, at in zip(knobs, point, strict=True)}
             if point not in scores and (tuned := candidate.with_knobs(values)).digest not in taken:
                 changed = [knob for knob in knobs if values[knob.name] != knob.value]
@@ -39,7 +41,9 @@ class Tuner:
                 return Edit(tuned, "tuner", title, reason, parent.edit.recipe)
         return None
 
-    def _points(self, knobs: Sequence[Knob], scores: dict[Point, float | None], first: list[Point]) -> Iterator[Point]:
+    def _points(
+        self, knobs: Sequence[Knob], scores: dict[Point, float | None], start: Point, first: list[Point]
+    ) -> Iterator[Point]:
         """What was best for other code with these knobs, then Optuna's draws, then the neighbours of all tried."""
         yield from first
         import optuna
@@ -55,9 +59,10 @@ class Tuner:
             if score is not None:
                 params = dict(zip(space, point, strict=True))
                 study.add_trial(optuna.trial.create_trial(params=params, distributions=space, value=score))
-        for _ in range(_DRAWS):
-            drawn = study.ask(space).params
-            yield tuple(drawn[place] for place in space)
+        for draw in range(_DRAWS):
+            drawn, first_free = study.ask(space).params, (self._seed + len(scores) + draw // 2) * _AT_ONCE
+            free = {(first_free + step) % len(knobs) for step in range(_AT_ONCE)}
+            yield tuple(drawn[str(place)] if place in free else at for place, at in enumerate(start))
         for point in sorted(scores, key=lambda point: -(scores[point] or 0)):
             for place, knob in enumerate(knobs):
                 for at in sorted(range(len(knob.choices)), key=lambda at: abs(at - point[place])):

@@ -52,7 +52,7 @@ def test_every_target_gets_a_first_edit_and_the_search_then_ends_by_itself():
     loop.search(store, run, traced, [Offers(forever=2), Tuner()], judge)
     names = [name for name, _ in judge.seen]
     assert names[:4] == ["block", "attention", "mlp", "norm"]
-    assert len(names) < 20
+    assert len(names) <= 20
     assert Counter(names)["block"] > Counter(names)["norm"]
     assert judge.most_busy == 1
     assert all(node.outcome == "timed" for node in store.summaries(run.id))
@@ -61,10 +61,10 @@ def test_every_target_gets_a_first_edit_and_the_search_then_ends_by_itself():
 
 def test_real_gains_keep_a_target_going_and_noise_does_not():
     def evaluations(step):
-        sources = [speed(round(2 * step**n, 4)) for n in range(12)]
+        sources = [speed(round(2 * step**n, 4)) for n in range(15)]
         return len(grow(Planted(Store(), target(floor_ms=0.01)), [Offers(block=sources)]).seen)
 
-    assert (evaluations(1.1), evaluations(1.002)) == (12, 5)
+    assert (evaluations(1.1), evaluations(1.002)) == (15, 11)
 
 
 def test_a_target_at_its_roofline_leaves_its_budget_to_the_others():

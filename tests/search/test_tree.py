@@ -38,7 +38,7 @@ def test_a_family_is_edited_at_its_best_setting():
 
 
 def test_edits_in_flight_spread_over_close_rivals():
-    tree = Tree([ROOT, node(1, 0, 0.5), node(2, 0, 0.495)])
+    tree = Tree([ROOT, node(1, 0, 0.5), node(2, 0, 0.498)])
     first = tree.select("claude", anywhere)
     assert (first.id, tree.select("claude", anywhere, [first.id]).id) == (1, 2)
 

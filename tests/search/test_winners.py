@@ -36,15 +36,18 @@ def test_parts_win_until_their_whole_saves_more(planted):
     assert chosen(planted) == [attention, mlp]
     block = add(planted, "block", 2)
     assert chosen(planted) == [block]
+    planted.store.decide(block.id, "pin", "me")
+    assert winners(planted.store, planted.id, without=[block.id]) == [attention, mlp]
 
 
 def test_measured_time_decides_and_noise_is_no_gain(planted):
     planted.add(planted.roots["attention"], "rewarded", timed(1.5), reward=0.9)
     fastest = add(planted, "attention", 2)
+    add(planted, "attention", 2.1, spread=0.2)
     add(planted, "mlp", 1.05, spread=0.1)
     planted.add(planted.roots["block"], "triton", Evaluation("untimed", ""))
     assert chosen(planted) == [fastest]
-    assert [node.evaluation.speedup.value for node in ranked(planted.store, planted.id, "attention")] == [2, 1.5]
+    assert [node.evaluation.speedup.value for node in ranked(planted.store, planted.id, "attention")] == [2, 2.1, 1.5]
 
 
 def test_rejected_and_pruned_nodes_do_not_win(planted):
