@@ -1,36 +1,34 @@
-"""The program that ncu runs: `replay RECORDING FOLDER [SEARCH_PATH...]` makes one warm call inside a profiled range."""
+"""The program that ncu runs: `replay SOURCE [SEARCH_PATH...]` makes one warm call inside a profiled range."""
 
-import importlib
+import json
 import sys
-from contextlib import nullcontext
-from pathlib import Path
+from contextlib import ExitStack
 
 import torch
 
-from kernelgrove.core.recording import Recording, clone, load
-from kernelgrove.profiling.nsight.ncu import PACKAGE
+from kernelgrove.core.errors import KernelgroveError
+from kernelgrove.core.recording import clone
+from kernelgrove.profiling.evaluation.loading import Loaded
+from kernelgrove.profiling.evaluation.source import Source
 from kernelgrove.profiling.workers.blame import describe
 
 
-@torch.no_grad()
-def replay(file: str, folder: str, *search_path: str) -> None:
-    sys.path[:0] = [folder, *search_path]
-    recording: Recording = load(file)
-    package = importlib.import_module(PACKAGE) if Path(folder, PACKAGE).exists() else None
-    if package:
-        package.apply(recording.module)
-    warm_up, profiled = clone(recording.calls[0]), clone(recording.calls[0])
-    warm_up.into(recording.module)
-    if package and not package.stats(recording.module)["served"]:
-        raise RuntimeError("The candidate did not serve the call, so the counters would be the original's.")
-    with torch.cuda.profiler.profile() if torch.cuda.is_initialized() else nullcontext():
-        profiled.into(recording.module)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+def replay(source: Source) -> None:
+    loaded = Loaded(source)
+    warm_up, profiled = clone(loaded.recording.calls[0]), clone(loaded.recording.calls[0])
+    warm_up.into(loaded.module)
+    if reason := loaded.declined():
+        raise KernelgroveError(f"The counters would be the original's: {reason}.")
+    with ExitStack() as profiling:
+        if source.device.startswith("cuda"):
+            profiling.enter_context(torch.cuda.profiler.profile())
+            profiling.callback(torch.cuda.synchronize)
+        profiled.into(loaded.module)
 
 
 if __name__ == "__main__":
+    sys.path[:0] = sys.argv[2:]
     try:
-        replay(*sys.argv[1:])
+        replay(Source(**json.loads(sys.argv[1])))
     except Exception as error:
         sys.exit(f"==ERROR== {describe(error)}")

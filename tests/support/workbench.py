@@ -68,6 +68,16 @@ def visit(tab, served, path=""):
     drawn(tab)
 
 
+def go_to(tab, page):
+    tab.get_by_role("link", name=page.title() or "Start").click()
+    expect(tab.locator(f".st-key-page-{page.title() or 'Start'}")).to_be_visible()
+    drawn(tab)
+
+
+def click(tab, name):
+    tab.get_by_role("button", name=name).click()
+
+
 def drawn(tab):
     expect(tab.locator(".heading, .empty").first).to_be_visible(timeout=60_000)
     expect(tab.get_by_test_id("stApp")).to_have_attribute("data-test-script-state", "notRunning", timeout=60_000)

@@ -70,6 +70,8 @@ def icicle(slices: Sequence[Slice], full_ms: float) -> go.Figure:
         maxdepth=levels,
         tiling={"orientation": "v", "pad": 1},
         pathbar_visible=False,
+        leaf_opacity=1,
+        sort=False,
         marker={
             "colors": ["#1d8260" if s.replaced else greys[min(depths[s.path], 3)] for s in slices],
             "line": {"color": CLEAR, "width": 0},

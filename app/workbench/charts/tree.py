@@ -57,6 +57,7 @@ def tree_figure(points: Sequence[Point]) -> go.Figure:
         showlegend=True,
         legend={"orientation": "h", "y": 0, "yanchor": "top", "x": 0, "itemclick": False, "itemdoubleclick": False},
         hovermode="closest",
+        dragmode="pan" if len(points) > 60 else False,
     )
 
 
@@ -84,7 +85,9 @@ def _label(point: Point, size: int) -> dict[str, object]:
         "showarrow": False,
         "xanchor": "left",
         "xshift": size * 0.7,
-        "yshift": 8,
+        "bgcolor": "#17795a",
+        "font": {"color": "white", "size": 11},
+        "borderpad": 2,
     }
 
 

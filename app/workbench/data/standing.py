@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from kernelgrove.core.types import Node
+from kernelgrove.search.playbook import library
 from kernelgrove.search.review import Review
 from kernelgrove.storage.records import Summary
 
@@ -22,6 +23,12 @@ def files(node: Node, target: str = "") -> dict[str, str]:
     candidate = node.edit.candidate
     kernels = {f"kernels/{name}": text for name, text in candidate.kernels.items()}
     return {f"{target or node.target}.py": candidate.source, **kernels}
+
+
+def routine(old: Mapping[str, str], new: Mapping[str, str]) -> set[str]:
+    """The kernel files that hold nothing to review: unchanged, or newly taken from the playbook as they are."""
+    known = {f"kernels/{name}": text for name, text in library.files().items()} | dict(old)
+    return {path for path, text in new.items() if path.startswith("kernels/") and known.get(path) == text}
 
 
 def fault(node: Node, paths: Mapping[str, str]) -> tuple[str, int] | None:

@@ -2,10 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-
-from kernelgrove.core.types import Trace
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _SMALLEST = 0.003
@@ -26,42 +24,23 @@ class Slice:
         return self.path.removeprefix(f"{self.parent}.") if self.path else "model"
 
 
-def time_spent(trace: Trace, speedups: Mapping[str, float]) -> list[Slice]:
-    """Parents first. A target named in `speedups` takes that much less time, and has no parts any more."""
-    parents = {path: _parent(path, trace.module_ms) for path in trace.module_ms}
-    own = dict(trace.module_ms)
-    for path, parent in parents.items():
-        if parent is not None:
-            own[parent] -= trace.module_ms[path]
-
-    factors = _factors(trace, speedups)
+def time_spent(module_ms: Mapping[str, float], replaced: Iterable[str] = ()) -> list[Slice]:
+    """Parents first. A module that was timed as less than its parts is given their sum."""
+    parents = {path: _parent(path, module_ms) for path in module_ms}
+    parts: dict[str | None, float] = defaultdict(float)
     totals: dict[str, float] = defaultdict(float)
-    above: dict[str, str | None] = {}
-    for path, ms in own.items():
-        chain = [path]
-        while (parent := parents[chain[-1]]) is not None:
-            chain.append(parent)
-        if replaced := [index for index, module in enumerate(chain) if module in factors]:
-            chain = chain[replaced[-1] :]
-        for module, parent in zip(chain, [*chain[1:], None], strict=True):
-            totals[_like(module)] += max(ms, 0) * factors.get(chain[0], 1)
-            above[_like(module)] = None if parent is None else _like(parent)
-
-    replaced_paths = set(map(_like, factors))
-    least = totals.get("", 0) * _SMALLEST
-    return [Slice(path, above[path], ms, path in replaced_paths) for path, ms in sorted(totals.items()) if ms > least]
+    for path in sorted(module_ms, key=_depth, reverse=True):
+        ms = max(module_ms[path], parts[path])
+        parts[parents[path]] += ms
+        totals[_like(path)] += ms
+    above = {_like(path): parent and _like(parent) for path, parent in parents.items()}
+    marked, least = set(map(_like, replaced)), totals[""] * _SMALLEST
+    shown = [path for path in sorted(above, key=_depth) if totals[path] > least]
+    return [Slice(path, above[path], totals[path], path in marked) for path in shown]
 
 
-def _factors(trace: Trace, speedups: Mapping[str, float]) -> dict[str, float]:
-    """What is left of each replaced module's time. One module may serve several targets, such as prefill and decode."""
-    before: dict[str, float] = defaultdict(float)
-    after: dict[str, float] = defaultdict(float)
-    for target in trace.targets:
-        ms = target.eager_ms * target.calls / len(target.paths)
-        for path in target.paths:
-            before[path] += ms
-            after[path] += ms / speedups.get(target.name, 1)
-    return {p: after[p] / before[p] for t in trace.targets if t.name in speedups for p in t.paths if before[p]}
+def _depth(path: str) -> int:
+    return path.count(".") + bool(path)
 
 
 def _parent(path: str, known: Mapping[str, float]) -> str | None:

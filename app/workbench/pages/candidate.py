@@ -23,8 +23,7 @@ def page(view: View) -> None:
         text.empty("No candidate yet", "The first edits arrive once the model has been traced.")
         return
     node = view.store.node(summary.id)
-    with st.container(border=True):
-        introduce(view, node)
+    introduce(view, node)
     with st.container():
         if summary in view.queue:
             actions.verdict_buttons(view, node)

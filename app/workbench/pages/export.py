@@ -73,8 +73,8 @@ def page(view: View) -> None:
         delivery.changes, key=lambda p: (p != delivery.edited, Path(p).name not in targets, Path(p).name[0] == "_")
     )
     if paths:
-        left, right = st.columns([1, 3])
-        with left, st.container(key="files"):
+        left, right = st.columns([2, 5])
+        with left, st.container(height=min(560, 40 + 26 * len(paths))):
             path = paths[
                 st.radio(
                     "File", range(len(paths)), format_func=lambda i: _literal(paths[i]), label_visibility="collapsed"

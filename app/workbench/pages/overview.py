@@ -14,6 +14,7 @@ from kernelgrove.app.workbench.parts.header import header
 from kernelgrove.app.workbench.parts.result import result_stats
 from kernelgrove.app.workbench.session import View
 from kernelgrove.core.types import Measurement, Trace
+from kernelgrove.search.finish import patched_module_ms
 from kernelgrove.search.winners import speedup
 
 _LOG_LINES = 200
@@ -52,15 +53,16 @@ def page(view: View) -> None:
 
 def _time_spent(view: View, trace: Trace) -> None:
     st.header("Where the time goes")
-    before = time_spent(trace, {})
-    after = time_spent(trace, {node.target: speedup(node) for node in view.plan})
-    if not before:
-        return
-    full = max(before[0].ms, after[0].ms)
-    text.muted("Before: each module in one traced eager run")
-    chart(charts.icicle(before, full), "before", "Time by module, before")
-    if view.plan:
-        text.muted("After: replaced modules in green, each scaled by its own measured speedup")
+    before = time_spent(trace.module_ms)
+    patched = None if view.is_going else patched_module_ms(view.store, view.run.id)
+    planned = {node.target for node in view.plan}
+    after = time_spent(patched or {}, (path for t in trace.targets if t.name in planned for path in t.paths))
+    full = max((part.ms for part in before + after), default=0)
+    if before:
+        text.muted("Before: each module in one eager run")
+        chart(charts.icicle(before, full), "before", "Time by module, before")
+    if after:
+        text.muted("After: the same with the winners in place, in green, and without compilation or graphs")
         chart(charts.icicle(after, full), "after", "Time by module, after")
 
 

@@ -64,14 +64,12 @@ def page(view: View) -> None:
 
 def _review(view: View, picked: int) -> None:
     node = view.store.node(picked)
-    with st.container(border=True):
-        introduce(view, node)
+    introduce(view, node)
     with st.container():
         actions.verdict_buttons(view, node)
     code, edit, steer = st.tabs(["Code", "Edit", "Steer"], key=f"review tabs {node.id}")
     with code:
-        # An approval covers all of the code, so the parent is enough only if it has been approved itself.
-        compare(view, node, "Parent" if node.parent and view.review.is_approved(node.parent) else "Original")
+        compare(view, node)
     with edit:
         actions.editor(view, node)
     with steer:

@@ -24,7 +24,7 @@ _DONE = {
 
 
 def _decide(view: View, node: Node, action: Action, field: str = "") -> None:
-    said = st.session_state.get(field, "")
+    said = st.session_state[field] if field else ""
     if attempt(steer, view.store, node.id, action, session.user(), said, done=_DONE[action]):
         st.session_state.pop("reviewing", None)
         if field:

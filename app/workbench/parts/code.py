@@ -35,7 +35,7 @@ def file_diff(name: str, old: str | None, new: str | None, fault: int | None = N
         body.append(
             tag("details", "fold", tag("summary", "", plural(len(run), "unchanged line")), lines) if far else lines
         )
-    is_open = new is not None and (old != new or fault is not None)
+    is_open = new is not None and (old != new or fault is not None or not name.startswith("kernels/"))
     return Markup('<details class="code {}" {}>{}{}</details>').format(
         "single" * single, "open" * is_open, tag("summary", "", name, *title), Markup().join(body)
     )

@@ -4,7 +4,7 @@ import streamlit as st
 
 from kernelgrove.app.workbench import words
 from kernelgrove.app.workbench.data.layout import lineage
-from kernelgrove.app.workbench.data.standing import fault, files, standing
+from kernelgrove.app.workbench.data.standing import fault, files, routine, standing
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.code import show_diff
 from kernelgrove.app.workbench.session import View
@@ -41,19 +41,23 @@ def introduce(view: View, node: Node) -> None:
     }
     pills = [text.pill(state.title(), _TONES.get(state, "bad")), *(text.pill(m, "good") for m in marks if marks[m])]
     cost = f"${node.edit.cost:.3f}" if node.edit.cost else ""
-    detail = words.joined(f"#{node.id}", node.target, f"by {node.edit.author}", f"hash {summary.digest[:12]}", cost)
-    text.heading(node.edit.title, detail, *pills, level=2)
-    with st.container():
+    detail = words.joined(f"#{node.id}", node.target, f"by {node.edit.author}", summary.digest[:12], cost)
+    evaluation = node.evaluation
+    with st.container(border=True):
+        with st.container(horizontal=True, vertical_alignment="center"):
+            text.heading(node.edit.title, detail, *pills, level=2)
+            if evaluation and evaluation.right and (figures := _figures(evaluation)):
+                with st.container(key="figures", width="content"):
+                    text.stats(*figures)
         if node.edit.reason:
             text.prose(node.edit.reason)
-        if evaluation := node.evaluation:
-            _verdict(evaluation, node.reward)
+        if evaluation and evaluation.right:
+            text.muted(" ".join([evaluation.reason, *guardrails(evaluation)]))
+        elif evaluation:
+            text.notice(evaluation.reason, "bad", _FAILURES[evaluation.outcome])
 
 
-def _verdict(evaluation: Evaluation, reward: float) -> None:
-    if not evaluation.right:
-        text.notice(evaluation.reason, "bad", _FAILURES[evaluation.outcome])
-        return
+def _figures(evaluation: Evaluation) -> list[text.Stat]:
     figures = []
     if speedup := evaluation.speedup:
         tone: text.Tone | None = "good" if speedup.low > 1 else None
@@ -61,23 +65,22 @@ def _verdict(evaluation: Evaluation, reward: float) -> None:
             text.Stat("Over the original", words.times(speedup.value), words.between(speedup, words.times), tone)
         )
     if timing := evaluation.timing:
-        before = (
-            f"The original takes {words.duration(evaluation.baseline.wall_ms.value)}" if evaluation.baseline else ""
-        )
+        before = f"Original: {words.duration(evaluation.baseline.wall_ms.value)}" if evaluation.baseline else ""
         figures.append(text.Stat("One call", words.duration(timing.wall_ms.value), before))
     if (verdict := evaluation.verdict) and verdict.error is not None:
-        own = "" if verdict.eager_error is None else f"The original's is {verdict.eager_error:.1e}"
+        own = "" if verdict.eager_error is None else f"Original: {verdict.eager_error:.1e}"
         figures.append(text.Stat("Relative error", f"{verdict.error:.1e}", own))
     if evaluation.peak_bytes and evaluation.baseline_peak_bytes:
-        own = f"The original's is {words.size(evaluation.baseline_peak_bytes)}"
+        own = f"Original: {words.size(evaluation.baseline_peak_bytes)}"
         figures.append(text.Stat("Peak memory", words.size(evaluation.peak_bytes), own))
-    if figures:
-        text.stats(*figures, text.Stat("Reward", f"{reward:.2f}", "1 is the roofline"))
-    text.muted(" ".join([evaluation.reason, *guardrails(evaluation)]))
+    return figures
 
 
-def compare(view: View, node: Node, default: str = "Parent") -> None:
+def compare(view: View, node: Node) -> None:
     ancestors = lineage(view.review.nodes, node.parent)
+    # An approval covers all of the code, so the parent is enough only if it has been approved itself.
+    unread = view.review.nodes[node.id] in view.queue and not view.review.is_approved(node.parent or 0)
+    default = st.session_state.setdefault(f"first against {node.id}", "Original" if unread else "Parent")
     other: int | None = None
     with st.container(horizontal=True, vertical_alignment="center"):
         choices = ("Parent", "Original", "Another")
@@ -105,4 +108,13 @@ def compare(view: View, node: Node, default: str = "Parent") -> None:
         elif ancestors:
             other = ancestors[-1 if against == "Parent" else 0]
     new = files(node)
-    show_diff(files(view.store.node(other), node.target) if other else new, new, fault(node, new))
+    old, at = files(view.store.node(other), node.target) if other else new, fault(node, new)
+    quiet = routine(old, new) - {at and at[0]}
+    before, after = ({path: body for path, body in side.items() if path not in quiet} for side in (old, new))
+    show_diff(before, after, at)
+    if quiet:
+        title = f"{words.plural(len(quiet), 'more file')}: unchanged, or just as the playbook ships them"
+        if (more := st.expander(title, key=f"more {node.id}", on_change="rerun")).open:
+            with more:
+                rest = {path: body for path, body in new.items() if path in quiet}
+                show_diff(rest, rest)

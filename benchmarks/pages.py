@@ -1,0 +1,57 @@
+"""Times each workbench page in Chromium, on a made-up run whose candidates are all in one tree.
+
+A page is timed from the click on its link until its script has ended and its charts and table are painted. Before each
+click the store changes, as it does in a live run, so no page finds the run in the server's cache.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from kernelgrove.storage.store import Store
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
+from workbench import PAGES, chromium, finish, made_up, serving, visit
+
+_CLICK_AND_WAIT = """async title => {
+    const all = selector => [...document.querySelectorAll(selector)];
+    const frame = () => new Promise(requestAnimationFrame);
+    const drawn = () => all(`.st-key-page-${title} .heading`).length
+        && all('[data-test-script-state="notRunning"]').length
+        && !all('[data-testid="stSkeleton"]').length
+        && all('[data-testid="stPlotlyChart"]').every(chart => chart.querySelector(".main-svg"))
+        && all('[data-testid="stDataFrame"]').every(table => table.querySelector("canvas"));
+    const began = performance.now();
+    all("nav a").find(link => link.textContent.endsWith(title)).click();
+    while (!drawn()) await frame();
+    await frame();
+    if (all('[data-testid="stException"]').length) throw new Error(`${title} failed`);
+    return (performance.now() - began) / 1000;
+}"""
+
+
+def measure(candidates: int, rounds: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {page.title() or "Start": [] for page in (*PAGES[1:], PAGES[0])}
+    with tempfile.TemporaryDirectory() as home:
+        run = finish(made_up(Store(Path(home)), candidates))
+        with serving(home) as served, chromium() as browser:
+            tab = browser.new_page(viewport={"width": 1920, "height": 1080})
+            visit(tab, served)
+            for turn in range(1 + rounds):
+                for title, taken in seconds.items():
+                    run.store.attach(run.root.id, f"{title} {turn}", "")
+                    taken.append(tab.evaluate(_CLICK_AND_WAIT, title))
+                    tab.wait_for_timeout(300)
+    return seconds
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--candidates", type=int, default=5000)
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    print("| Page | Median (s) | Slowest (s) | First visit, with its scripts to load (s) |\n| --- | --- | --- | --- |")
+    for title, (first, *later) in measure(given.candidates, given.rounds).items():
+        print(f"| {title} | {statistics.median(later):.2f} | {max(later):.2f} | {first:.2f} |")
