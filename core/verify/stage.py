@@ -13,7 +13,7 @@ from torch import Generator, Tensor, nn
 from kernelgrove.core.recording import Call, Recording, clone, tensors
 from kernelgrove.core.verify import values
 from kernelgrove.core.verify.leaves import flat_storage
-from kernelgrove.core.verify.trials import Trial, Values
+from kernelgrove.core.verify.trials import TIMED, Trial, Values
 
 _BOOKKEEPING = frozenset({*vars(nn.Module()), "forward"} - {"training"})
 
@@ -38,7 +38,7 @@ class Inputs:
                 if nature.role == "data":
                     # A later input within [-1, 1] is a table of sines or probabilities, and keeps its size.
                     is_table = not leads and 0 < max(-nature.low, nature.high) <= 1 and nature.size > 0.3
-                    kind: Values = "recorded" if trial.values in ("recorded", "shifted") else "fresh"
+                    kind: Values = "recorded" if trial.values in TIMED else "fresh"
                     row = max(recorded.shape[-1:] or (1,))
                     flat = values.fresh_input(flat, nature, kind if is_table else trial.values, row, random)
                     leads = False

@@ -26,6 +26,8 @@ class Conditioning:
     """The norm of the smooth change."""
     jump: Tensor
     """The norm of the largest break, as when top-k picks another entry."""
+    are_rows_alike: bool = False
+    """Then one tie can be in every row, so there is no limit on how many may jump."""
 
 
 def floor(dtype: torch.dtype) -> float:
@@ -90,16 +92,21 @@ def _compare_finite(
         # Eager's error in a row is one draw. Its level, shared out by each row's sensitivity, is a steadier figure.
         gain = (theirs / conditioning.drift)[conditioning.drift > 0].nanmedian().nan_to_num(0).clamp(max=8)
         drift = conditioning.drift * (gain if error.numel() >= _ENOUGH_DRAWS else gain.clamp(min=1))
-        theirs = theirs.maximum(drift)
+        eagers, theirs = theirs, theirs.maximum(drift)
     # A row that is nearly all zeros, as after a ReLU, carries the same noise as its neighbours.
     typical = theirs[theirs > 0].nanmedian().nan_to_num(0) if theirs.count_nonzero() > 2 else theirs.min()
     allowed = 4 * theirs.maximum(typical) + 2 * least * size + underflow * error.shape[1] ** 0.5
     kept = torch.ones_like(ours, dtype=torch.bool)
     if conditioning:
         reach = 4 * conditioning.jump + 32 * (drift - info.eps * size).clamp(min=0)
-        unstable = (ours > allowed / 2) & (ours <= reach)
-        jumped = (theirs > 4 * typical + 2 * least * size) & (theirs <= reach)
-        kept = ~_within_quota(unstable, ours / allowed, jumped)
+        if len(ours) >= _ENOUGH_DRAWS:  # Among many rows, a few have bad luck.
+            reach += allowed + 4 * drift
+        jumped = theirs > 4 * typical + 2 * least * size
+        if (unforeseen := jumped & (eagers > reach)).any():  # A rounding inside moves more than our jitter did.
+            reach = reach.maximum(2 * eagers[unforeseen].max())
+        kept = ~_within_quota((ours > allowed / 2) & (ours <= reach), ours / allowed, jumped)
+        if conditioning.are_rows_alike:
+            kept &= (ours <= allowed / 2) | (ours > 4 * conditioning.jump)
         their_peaks = their_peaks.maximum(drift / error.shape[1] ** 0.5)
     peaks, largest = error.abs().amax(1) * kept, truth.abs().max()
     total, whole = (ours * kept).norm(), size.norm()
@@ -127,8 +134,9 @@ def _compare_whole_numbers(
 ) -> Verdict:
     wrong = torch.stack([actual != tensor for tensor in (exact, *stock)]).all(0).flatten()
     if conditioning:
-        unstable = wrong & (conditioning.jump + conditioning.drift > 0)
-        wrong &= ~_within_quota(unstable, unstable.double(), (stock[0] != exact).flatten())
+        foreseen, jumped = conditioning.jump + conditioning.drift > 0, (stock[0] != exact).flatten()
+        unstable = wrong & (foreseen | (jumped & ~foreseen).any())
+        wrong &= ~(unstable if conditioning.are_rows_alike else _within_quota(unstable, unstable.double(), jumped))
     if wrong.any():
         most = (actual.double() - stock[0].double()).flatten()[wrong].abs().max()
         verdict = _miscount(name, f"differs from the reference by up to {most:.3g}", wrong, actual)

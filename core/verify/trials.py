@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Values = Literal["recorded", "shifted", "fresh", "unit", "large", "tiny", "above", "below", "uneven"]
+Values = Literal["recorded", "shifted", "scaled", "fresh", "unit", "large", "tiny", "above", "below", "uneven"]
 Weights = Literal["recorded", "fresh", "unit"]
+TIMED: tuple[Values, ...] = ("shifted", "scaled", "recorded")
+"""Timed calls take the first of these that the reference accepts. All are cheap, and as realistic as the recording."""
 
 _VALUES: dict[Values, str] = {
     "recorded": "the recorded inputs",
     "shifted": "the inputs of a timed call",
+    "scaled": "the inputs of a timed call",
     "fresh": "fresh inputs of both signs",
     "unit": "inputs of size about 1",
     "large": "large inputs (about 100)",

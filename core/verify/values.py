@@ -51,9 +51,12 @@ def fresh_input(recorded: Tensor, of: Nature, values: Values, row: int, random: 
     size, count = of.size or 1, recorded.numel()
     if values == "recorded":
         return recorded
-    if values == "shifted" and not of.has_sentinels:  # Cheap, and as realistic as the recording.
-        factor, shift = 0.75 + 0.25 * torch.rand((), generator=random, device=random.device), random.initial_seed()
-        return recorded.roll(shift % max(count // row, 1) * row).mul_(factor)
+    if values in ("shifted", "scaled"):
+        if of.has_sentinels:
+            return recorded
+        factor = 0.75 + 0.25 * torch.rand((), generator=random, device=random.device)
+        step = row if count >= 8 * row else 1  # Whole rows, so that each column keeps its own scale.
+        return recorded.roll(random.initial_seed() * step % count if values == "shifted" else 0).mul_(factor)
     if count == 1:  # A scale, a temperature or a time step.
         return recorded * (0.5 + _uniform(recorded, random))
     noise = _normal(recorded, random)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kernelgrove.core.types import Verdict
-from kernelgrove.core.verify.trials import Trial
+from kernelgrove.core.verify.trials import TIMED, Trial
 from kernelgrove.profiling.evaluation.source import RESULT, Expected, Outline, Source
 from kernelgrove.profiling.workers import Worker, WorkerFailed
 
@@ -35,9 +35,13 @@ class Answers:
                 self._outline = reference().call("outline", Outline, timeout=_SECONDS)
         return self._outline
 
-    def timed(self, call: int) -> list[Trial]:
+    def timed(self, call: int) -> dict[Trial, Expected]:
         """Trials to hide among the timed calls."""
-        return [Trial("shifted", call=call, seed=self._secret + index) for index in range(_TIMED_CHECKS)]
+        for values in TIMED:
+            trials = [Trial(values, call=call, seed=self._secret + index) for index in range(_TIMED_CHECKS)]
+            if len(expected := self.expect(trials)) == len(trials):
+                break
+        return expected
 
     def expect(self, trials: Sequence[Trial]) -> dict[Trial, Expected]:
         """Leaves out the trials that do not apply, and those whose values the reference itself refuses."""
@@ -52,7 +56,7 @@ class Answers:
         _, expected = self._expected[trial] or (None, None)
 
         def ask(conditioning: Path | None) -> tuple[Verdict, bool]:
-            args = actual, expected, conditioning, self.source.device
+            args = actual, expected, conditioning, trial, self.source.device
             return judge.call(_RULE, tuple[Verdict, bool], *args, timeout=_SECONDS)
 
         verdict, may_be_unstable = ask(None)

@@ -3,6 +3,7 @@ its answer, or on a GPU its data, left over from an earlier one."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ from kernelgrove.profiling.timer import Sample
 _CYCLES_PER_MS = 2_000_000
 
 
+@dataclass(frozen=True)
+class _Captured:
+    graph: torch.cuda.CUDAGraph
+    results: list[Any]
+    calls: list[Call]
+    """As the capture left them. A replay writes into the tensors that these and the results hold."""
+
+
 class Blocks:
     def __init__(self, runner: Runner, call: int, count: int, rotate_weights: bool, is_stateful: bool) -> None:
         source, first = runner.source, runner.inputs(call)
@@ -28,22 +37,21 @@ class Blocks:
         self._calls: list[Call] = []
         self._results: list[Any] = []
         self._watch: tuple[int, Watch] | None = None
-        self._graph: tuple[torch.cuda.CUDAGraph, list[Any]] | None = None
+        self._graph: _Captured | None = None
         self._host_ms = 0.0
         if runner.is_gpu:
             self._flush = torch.zeros(torch.cuda.get_device_properties(source.device).L2_cache_size // 2, device="cuda")
             self._graph = None if is_stateful else self._capture()
 
-    def stage(self, seeds: Sequence[int], watched: int | None = None, wanted: Collection[str] = ()) -> None:
+    def stage(self, trials: Sequence[Trial], watched: int | None = None, wanted: Collection[str] = ()) -> None:
         if self._is_stateful and self._watch:
             self.observe(())
         self._runner.loaded.state.fill(Trial())
-        trials = [Trial("shifted", call=self._call, seed=seed) for seed in seeds]
         self._calls = [inputs.fill(trial) for inputs, trial in zip(self._inputs, trials, strict=True)]
         self._results, self._watch = [], None
         if watched is not None or self._is_stateful:
             at = watched or 0
-            self._watch = at, self._runner.watch(self._calls[at], wanted, self._loaded[at])
+            self._watch = at, self._runner.watch(lambda: self._calls[at], wanted, self._loaded[at])
 
     def time(self) -> Sample:
         """Launches the calls one by one, as eager code does."""
@@ -60,9 +68,11 @@ class Blocks:
                 torch.cuda._sleep(int(self._host_ms * _CYCLES_PER_MS))
             self._flush.sum()  # Refilling left the inputs in L2.
             first.record()
-            self._graph[0].replay() if self._graph else self._launch()
+            (self._graph.graph.replay if self._graph else self._launch)()
             last.record()
 
+        if self._graph:
+            self._results, self._calls = self._graph.results, self._graph.calls
         wall_ms = clock(queue, self._runner.source.device, len(self._calls)).wall_ms
         return Sample(wall_ms, first.elapsed_time(last) / len(self._calls))
 
@@ -78,16 +88,17 @@ class Blocks:
     def _launch(self, choose: Callable[[Loaded], Callable[..., Any]] = lambda loaded: loaded.module) -> None:
         self._results = [call.into(choose(each)) for call, each in zip(self._calls, self._loaded, strict=True)]
 
-    def _capture(self) -> tuple[torch.cuda.CUDAGraph, list[Any]] | None:
-        seeds, graph, stream = range(len(self._inputs)), torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self.stage(seeds)
+    def _capture(self) -> _Captured | None:
+        trials = [Trial(call=self._call)] * len(self._inputs)
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self.stage(trials)
         self._launch()
         if any(each.declined() for each in self._loaded):
             return None
-        self.stage(seeds)
+        self.stage(trials)
         with contextlib.suppress(RuntimeError):
             with torch.cuda.graph(graph):
                 self._launch(lambda loaded: loaded.unguarded)
-            return graph, [self._results, self._calls]  # The graph writes into what these hold.
+            return _Captured(graph, self._results, self._calls)
         torch.cuda.set_stream(stream)  # A capture that fails leaves its own stream current.
         return None

@@ -107,7 +107,9 @@ class Examination:
                 unmatched = conduct.unmatched if trial.weights != "recorded" else ()
                 note = f" ModelNew has no counterpart of the weights {list(unmatched[:5])}." if unmatched else ""
                 verdicts.append(self._rule(judge, trial, worker.take(RESULT, self.answers.new_file()), note))
-        return replace(verdicts[0], reason=f"Right in {len(verdicts)} trials. {verdicts[0].reason}"), is_interpreted
+        return replace(
+            verdicts[0], reason=f"Right in every trial ({len(verdicts)}). {verdicts[0].reason}"
+        ), is_interpreted
 
     def _run(self, worker: Worker, trial: Trial, expected: Expected) -> Conduct:
         try:
@@ -139,7 +141,7 @@ class Examination:
     def _race(self, lanes: Mapping[str, Worker], calls: int) -> list[Heat]:
         with self._untimed():
             race = Race(self.device, self.answers.outline, self.timeout, self.answers.new_file, self.floor_ms)
-            hidden = [self.answers.expect(self.answers.timed(call)) for call in range(calls)]
+            hidden = [self.answers.timed(call) for call in range(calls)]
         seconds = _SECONDS_THOROUGH if self.thorough else _SECONDS_TIMED
         try:
             with self.workers.exclusive(self.device):

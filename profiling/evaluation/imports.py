@@ -5,13 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelgrove.core.types import Snapshot
+from kernelgrove.core.workload import import_roots
 
 _NATIVE_SOURCES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
-
-
-def import_roots(file: Path) -> list[Path]:
-    marks = (".git", "pyproject.toml", "setup.py")
-    return [next((p for p in file.parents if any((p / mark).exists() for mark in marks)), file.parent), file.parent]
 
 
 def needed_by(files: Sequence[Path]) -> Snapshot:

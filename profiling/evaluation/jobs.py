@@ -11,19 +11,20 @@ from kernelgrove.core.types import Device, Verdict
 from kernelgrove.core.verify import judge
 from kernelgrove.core.verify.observe import Observation
 from kernelgrove.core.verify.tolerance import Conditioning
+from kernelgrove.core.verify.trials import Trial
 from kernelgrove.core.workload import as_call, blaming, import_file, seed_everything
 from kernelgrove.profiling.evaluation.loading import build
 from kernelgrove.profiling.roofline import measure_device
 from kernelgrove.profiling.trace import choose_device
 
 
-def rule(actual: Path, expected: Path, conditioning: Path | None, device: str) -> tuple[Verdict, bool]:
+def rule(actual: Path, expected: Path, conditioning: Path | None, trial: Trial, device: str) -> tuple[Verdict, bool]:
     try:
         seen = Observation.load(actual, device)
     except (SafetensorError, ValueError, KeyError, TypeError):
         return Verdict(False, "the process left a result that cannot be read"), False
     measured = Observation.load(conditioning, device).tensors if conditioning else {}
-    each = {name: Conditioning(*pair) for name, pair in measured.items()}
+    each = {name: Conditioning(pair[0], pair[1], trial.values in ("above", "below")) for name, pair in measured.items()}
     ruling = judge.judge(seen, Observation.load(expected, device), each)
     return ruling.verdict, ruling.may_be_unstable
 

@@ -39,6 +39,8 @@ class Loaded:
         self.unguarded: Callable[..., Any] = self.module
         """For graph capture, in which the runtime cannot read a guard's tensor."""
         self.unmatched: tuple[str, ...] = ()
+        self.settings = settings()
+        """As they were before any of the candidate's code ran."""
         self._package: ModuleType | None = None
         self._reasons = Counter[str]()
         if source.package:
@@ -80,6 +82,16 @@ class Loaded:
             unexpanded(tensor).copy_(self.state.recorded[name])
         self.state.use(found)
         self.unmatched = tuple(n for n, of in self.state.natures.items() if n not in found and of.role == "data")
+
+
+def settings() -> dict[str, object]:
+    return {
+        "default dtype": torch.get_default_dtype(),
+        "thread count": torch.get_num_threads(),
+        "gradient mode": torch.is_grad_enabled(),
+        "matmul precision": torch.backends.cuda.matmul.fp32_precision,
+        "convolution precision": torch.backends.cudnn.conv.fp32_precision,
+    }
 
 
 def build(kind: Callable[..., nn.Module], reference: ModuleType, device: str) -> nn.Module:

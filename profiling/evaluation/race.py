@@ -39,16 +39,17 @@ class _Lane:
     count: int
     timeout: float
     is_gpu: bool
+    like: Trial
     expected: Expected
     blocks: int = 0
     outside: list[Sample] = field(default_factory=list)
 
     def block(self, on_device: bool, hidden: Trial | None = None) -> tuple[Sample, float]:
-        seeds = [random.getrandbits(30) for _ in range(self.count)]
+        trials = [replace(self.like, seed=random.getrandbits(30)) for _ in range(self.count)]
         watched = random.randrange(self.count) if hidden else None
         if hidden and watched is not None:
-            seeds[watched] = hidden.seed
-        self.worker.call("stage", None, seeds, watched, self.expected, timeout=self.timeout)
+            trials[watched] = hidden
+        self.worker.call("stage", None, trials, watched, self.expected, timeout=self.timeout)
         start = time.perf_counter()
         sample = self.worker.call("time", Sample, on_device, timeout=self.timeout)
         outside_ms = 1e3 * (time.perf_counter() - start) / self.count
@@ -77,10 +78,10 @@ class Race:
     def run(
         self, workers: Mapping[str, Worker], call: int, hidden: Mapping[Trial, Expected], seconds: float, soak: bool
     ) -> Heat:
-        expected = next(iter(hidden.values()), Expected())
+        like, expected = next(iter(hidden.items()))
         rotates = self.device.is_gpu and self.outline.weight_bytes > _ROTATED_WEIGHT_BYTES
-        count = self._count(workers[BASELINE], call, expected, rotates)
-        lanes = {name: _Lane(w, count, self.timeout, self.device.is_gpu, expected) for name, w in workers.items()}
+        count = self._count(workers[BASELINE], like, expected, rotates)
+        lanes = {name: _Lane(w, count, self.timeout, self.device.is_gpu, like, expected) for name, w in workers.items()}
         for lane in lanes.values():
             lane.worker.call("arrange", None, call, count, rotates, expected.is_stateful, timeout=self.timeout)
             lane.sample()
@@ -88,7 +89,8 @@ class Race:
         rounds_to_go = iter(range(random.randrange(FEWEST_ROUNDS), -1, -1))
 
         def check(lane: _Lane) -> None:
-            lane.block(on_device=False, hidden=(trial := waiting.pop()))
+            trial = waiting.pop()
+            lane.block(on_device=self.device.is_gpu and bool(waiting), hidden=trial)
             lane.worker.call("save_timed", None, hidden[trial], lane.worker.folder / RESULT, timeout=self.timeout)
             results[trial] = lane.worker.take(RESULT, self.new_file())
 
@@ -122,13 +124,13 @@ class Race:
                 return f"its own clock put it more than {_BELOW_ROOFLINE} times below the roofline"
         return ""
 
-    def _count(self, baseline: Worker, call: int, expected: Expected, rotates: bool) -> int:
+    def _count(self, baseline: Worker, like: Trial, expected: Expected, rotates: bool) -> int:
         """Enough calls in a block to dwarf the clock's own cost."""
         if expected.is_stateful:
             return 1
-        baseline.call("arrange", None, call, 1, False, False, timeout=self.timeout)
-        lane = _Lane(baseline, 1, self.timeout, self.device.is_gpu, expected)
+        baseline.call("arrange", None, like.call, 1, False, False, timeout=self.timeout)
+        lane = _Lane(baseline, 1, self.timeout, self.device.is_gpu, like, expected)
         call_ms = min(lane.block(on_device=False)[0].wall_ms for _ in range(3))
-        each_bytes = self.outline.call_bytes[call] + self.outline.weight_bytes * rotates
+        each_bytes = self.outline.call_bytes[like.call] + self.outline.weight_bytes * rotates
         most = min(_MOST_COPIES if rotates else _MOST_CALLS, _BLOCK_BYTES // max(each_bytes, 1))
         return max(1, min(math.ceil(_BLOCK_MS / call_ms), most))

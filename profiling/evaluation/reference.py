@@ -108,12 +108,10 @@ class Reference(Runner):
 
 @contextlib.contextmanager
 def _precisely(precision: torch.dtype | None) -> Iterator[None]:
-    """Tensors that the code makes are as wide as its inputs, and convolutions do not round to TF32."""
-    default, tf32 = torch.get_default_dtype(), torch.backends.cudnn.allow_tf32
+    """Tensors that the code makes are as wide as its inputs."""
+    default = torch.get_default_dtype()
     torch.set_default_dtype(precision or default)
-    torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:
         torch.set_default_dtype(default)
-        torch.backends.cudnn.allow_tf32 = tf32

@@ -17,7 +17,7 @@ from kernelgrove.core.verify.sampling import DRAWS, excerpt
 from kernelgrove.core.verify.stage import Inputs
 from kernelgrove.core.verify.trials import Trial
 from kernelgrove.core.workload import seed_everything
-from kernelgrove.profiling.evaluation.loading import Loaded
+from kernelgrove.profiling.evaluation.loading import Loaded, settings
 from kernelgrove.profiling.evaluation.source import Source
 
 _RESULTS_KEPT = 3
@@ -36,18 +36,18 @@ class Runner:
         self.loaded.state.fill(trial)
         return self.inputs(trial.call).fill(trial, before_writing)
 
-    def watch(self, call: Call, wanted: Collection[str] | None, loaded: Loaded | None = None) -> Watch:
+    def watch(self, call: Callable[[], Call], wanted: Collection[str] | None, loaded: Loaded | None = None) -> Watch:
         """`wanted` holds the names in the reference's observation, and is None for the reference itself."""
         loaded = loaded or self.loaded
 
         def is_wanted(attribute: str) -> bool:
             return wanted is None or any(name.startswith(f"`{attribute}`") for name in wanted)
 
-        return Watch(lambda: arguments(self.loaded.recording.module, call) | loaded.state.current(is_wanted))
+        return Watch(lambda: arguments(self.loaded.recording.module, call()) | loaded.state.current(is_wanted))
 
     def observe(self, trial: Trial, wanted: Collection[str] | None, seed: int = 0) -> Observation:
         call = self.stage(trial, self._delay)
-        watch = self.watch(call, wanted)
+        watch = self.watch(lambda: call, wanted)
         earlier = [(tensor, plain_copy(tensor)) for result in self._earlier for tensor in result]
         seed_everything(seed)
         poisoned = Poisoned()
@@ -66,6 +66,8 @@ class Runner:
             seen.liberties["reused result"] = f"the result of an earlier call {how} by this call"
         if fault := poisoned.stray_write():
             seen.liberties["stray write"] = fault
+        if changed := [name for name, value in settings().items() if value != self.loaded.settings[name]]:
+            seen.liberties["settings"] = f"torch's global {changed[0]} was changed, which affects all other code"
         self._earlier.append(made)
         return seen
 

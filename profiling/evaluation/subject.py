@@ -57,8 +57,8 @@ class Subject:
     def arrange(self, call: int, count: int, rotate_weights: bool, is_stateful: bool) -> None:
         self._blocks = Blocks(self._runner, call, count, rotate_weights, is_stateful)
 
-    def stage(self, seeds: Sequence[int], watched: int | None, expected: Expected) -> None:
-        self._blocks.stage(seeds, watched, expected.names)
+    def stage(self, trials: Sequence[Trial], watched: int | None, expected: Expected) -> None:
+        self._blocks.stage(trials, watched, expected.names)
 
     def time(self, on_device: bool) -> Sample:
         return self._blocks.time_on_device() if on_device else self._blocks.time()

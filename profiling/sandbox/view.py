@@ -11,6 +11,7 @@ _PACKAGE = Path(kernelgrove.__file__).parent
 # Parts of a prefix and never all of it: `/usr/src`, or the folder that holds `pyvenv.cfg`, may be the user's project.
 _PARTS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "pyvenv.cfg", "*-linux-gnu")
 _SYSTEM = ("etc/ld.so.*", "etc/alternatives", "etc/localtime", "sys", "usr/local/cuda*", "opt/nvidia", "opt/rh")
+_WITHHELD = ("ANTHROPIC_", "KERNELGROVE_DISABLE", "TRITON_INTERPRET")
 _PASSED_ON = (
     *("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
     *("OMP_NUM_THREADS", "OMP_WAIT_POLICY", "MKL_NUM_THREADS", "NVIDIA_TF32_OVERRIDE", "PYTORCH_JIT"),
@@ -37,7 +38,7 @@ def environment(confined: bool) -> dict[str, str]:
         chosen |= {"USER": "kernelgrove", "LANG": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
         chosen |= {"HOME": "/nonexistent", "PYTHONUSERBASE": site.getuserbase()}
     else:
-        chosen = {name: value for name, value in os.environ.items() if not name.startswith("ANTHROPIC_")}
+        chosen = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
     path = [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
     if _PACKAGE.parent.name not in ("site-packages", "dist-packages"):
         path.append(str(_PACKAGE.parent))

@@ -28,7 +28,7 @@ class _Builder(CheckedMemory, GpuArithmetic):
 
 
 @contextlib.contextmanager
-def interpreting() -> Iterator[list[Launch]]:
+def interpreting(*, check_memory: bool = True) -> Iterator[list[Launch]]:
     """Kernels take CPU tensors meanwhile, on one thread. The list gathers the launches, for `compile_for_gpus`."""
     launches: list[Launch] = []
     patches = interpreter._LangPatchScope()
@@ -49,7 +49,8 @@ def interpreting() -> Iterator[list[Launch]]:
         launches.append(Launch.of(kernel, args, kwargs))
         if warmup:
             return
-        interpreter.interpreter_builder.begin_launch(kernel.__name__, dict(zip(kernel.arg_names, args)) | kwargs)  # noqa: B905
+        arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+        interpreter.interpreter_builder.begin_launch(kernel.__name__, arguments if check_memory else {})
         executor = interpreter.GridExecutor(
             _rewritten(kernel.fn), kernel.arg_names, _checked(grid), kernel.pre_run_hooks
         )

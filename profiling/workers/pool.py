@@ -22,7 +22,7 @@ from kernelgrove.profiling.workers.worker import Worker, WorkerFailed
 
 T = TypeVar("T")
 _START_SECONDS = 300
-_ALWAYS = tuple(f"kernelgrove.profiling.evaluation.{name}" for name in ("subject", "reference", "jobs"))
+_PRELOADED = ("workers.warm", "evaluation.subject", "evaluation.reference", "evaluation.jobs")
 
 
 class Workers:
@@ -76,7 +76,7 @@ class Workers:
             self._starting += 1
         try:
             readable = (*_readable(snapshot), *map(str, reads)) if confined else ()
-            libraries = (*_ALWAYS, *snapshot.libraries)
+            libraries = (*(f"kernelgrove.profiling.{name}" for name in _PRELOADED), *snapshot.libraries)
             worker = server.fork(Spawn(str(folder), snapshot.search_path, libraries, limits, confined, readable))
             with self._state:
                 self._workers = [*(other for other in self._workers if not other.closed), worker]

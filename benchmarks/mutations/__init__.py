@@ -1,0 +1,1 @@
+"""The parts of the mutation benchmark that run in workers."""
