@@ -4,7 +4,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
 
-from kernelgrove.core.errors import KernelgroveError
 from kernelgrove.core.types import Measurement, Run, StockMode, Trace
 from kernelgrove.profiling.model.check import ModelCheck
 from kernelgrove.profiling.model.field import Entrant, Field
@@ -13,7 +12,7 @@ from kernelgrove.storage.store import Store
 
 _FIRST_SECONDS, _FINAL_SECONDS = 0.3, 2
 _CLOSE = 1.3
-_LEAST_AUTOTUNE_SECONDS = 30
+_LEAST_AUTOTUNE_SECONDS = 45
 _SAME_ON_A_CPU = "On a CPU it runs the default mode's code, since all that it adds is CUDA graphs."
 
 
@@ -55,10 +54,6 @@ class Baselines:
 
     def _measure_all(self) -> None:
         eager, graph, default, overhead, autotune = self.entrants.values()
-        try:
-            self.field.start(eager)  # Its size tells how many copies fit.
-        except WorkerFailed as failure:
-            raise KernelgroveError(f"The model does not run in a worker: {failure.reason}") from failure
         if self.field.device.is_gpu:
             for entrants in ([eager], [graph], [default, overhead, autotune]):
                 list(self.field.each(self._measure, entrants))
@@ -68,7 +63,7 @@ class Baselines:
         self._measure(default)
         self._keep(Measurement(overhead.name, missing=_SAME_ON_A_CPU))
         if (compiled := self._measured.get(default.name)) and compiled.timing:
-            # It starts from the default mode's cached kernels, and on a CPU it has little to tune.
+            # It starts from the default mode's cached kernels, and on a CPU it tunes only matrix products.
             autotune.limit = min(autotune.limit, max(_LEAST_AUTOTUNE_SECONDS, compiled.setup_seconds))
             self._measure(autotune)
         else:

@@ -31,7 +31,7 @@ class Finalists:
     def verified(self) -> list[Node]:
         """The winners, once each has passed the thorough verification. One that fails gives way to the next best."""
         while True:
-            nodes = [n for n in winners(self._trials.store, self._trials.run.id) if n.id not in self._out]
+            nodes = winners(self._trials.store, self._trials.run.id, self._out)
             node = next((node for node in nodes if node.id not in self._verified), None)
             if node is None:
                 return nodes

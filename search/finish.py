@@ -1,25 +1,20 @@
 """The last step of a run: from the search's winners to the fastest plan that is right, and its headline figure."""
 
 import json
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from kernelgrove.core.errors import KernelgroveError
-from kernelgrove.core.types import Finish, Node, Result, Run, StockMode, Trace, Verdict
-from kernelgrove.profiling.model.field import SETUP_SECONDS
+from kernelgrove.core.types import Finish, Node, Result, Run, StockMode, Trace
 from kernelgrove.profiling.workers import WorkerFailed, Workers
 from kernelgrove.search.baselines import Baselines
 from kernelgrove.search.finalists import Examines, Finalists
-from kernelgrove.search.review import Review
+from kernelgrove.search.finishes import fastest_first
 from kernelgrove.search.trials import PLAIN, Trial, Trials
 from kernelgrove.storage.store import Store
 
 _HEADLINE_SECONDS = 4
-_CLEAR_WIN = 1.2
-_MUCH_OUTSIDE = 0.3
-_LEAST_SECONDS = 60
 _AS_A_FINISH: Mapping[StockMode, Finish] = {
     "eager": PLAIN,
     "graph": Finish(graph=True),
@@ -40,84 +35,26 @@ def finish(store: Store, run: Run, trace: Trace, workers: Workers, evaluator: Ex
         baselines.check.character()
     except WorkerFailed as failure:
         raise KernelgroveError(f"No plan can be checked, because the reference failed: {failure.reason}") from failure
-    why = "No candidate was both right and faster than the code it replaces."
-    if found := finalists.sound():
-        plain, calls = found
-        module_ms = _module_ms(trials, plain)
-        why = "No plan with kernels passed its checks."
-        for trial in _fastest_first(trials, plain, module_ms):
-            if result := _headline(trials, trial.nodes, trial.finish):
-                speedup = result.speedup
-                if speedup.low > 1:
-                    is_same = trial.nodes == plain.nodes
-                    after = module_ms if is_same else _module_ms(trials, trials.trial(trial.nodes))
-                    _after_file(store, run.id).write_text(json.dumps(after))
-                    return _with_reason(result, f"{result.verdict.reason} {calls.reason}")
-                why = f"The best plan ran at {speedup.value:.2f}x its speed ({speedup.low:.2f} to {speedup.high:.2f})."
-                break
-    return _stock(trials, why)
+    if (found := finalists.sound()) is None:
+        return _stock(trials, "No candidate was both right and faster than the code that it replaces.")
+    plain, calls = found
+    module_ms = _module_ms(trials, plain)
+    for trial in fastest_first(trials, plain, module_ms):
+        if (result := _headline(trials, trial.nodes, trial.finish)) is None:
+            continue
+        if (gain := result.speedup).low <= 1:
+            return _stock(trials, f"The best plan ran at {gain.value:.2f}x that ({gain.low:.2f} to {gain.high:.2f}).")
+        if trial.nodes != plain.nodes:
+            module_ms = _module_ms(trials, trials.trial(trial.nodes))
+        _after_file(store, run.id).write_text(json.dumps(module_ms))
+        return _with_reason(result, f"{result.verdict.reason} {calls.reason}")
+    return _stock(trials, "No plan with kernels passed its checks.")
 
 
 def patched_module_ms(store: Store, run: str) -> dict[str, float] | None:
     """As `Trace.module_ms`, with the winners in place and no compilation or graph. Replaced modules have no parts."""
     file = _after_file(store, run)
     return (json.loads(file.read_text()) or None) if file.exists() else None
-
-
-def _fastest_first(trials: Trials, plain: Trial, module_ms: Mapping[str, float]) -> Iterator[Trial]:
-    """The plans to offer. A dearer finish must clearly beat the one before it, which stays as the fallback."""
-    leaders = [plain]
-    over_stock = trials.duel(plain, trials.baselines.best)
-    if over_stock is None:
-        return
-    compiled = trials.baselines.measurement("default")
-    limit = min(max(_LEAST_SECONDS, 3 * compiled.setup_seconds), SETUP_SECONDS)
-
-    def challenge(*finishes: Finish) -> None:
-        if trials.store.requested(trials.run.id) == "stop":
-            return
-        for trial in trials.ready([trials.trial(plain.nodes, finish, limit=limit) for finish in finishes]):
-            speedup = trials.duel(trial, leaders[-1].entrant)
-            wins = speedup is not None and speedup.low > 1
-            (leaders[-1] if wins else trial).entrant.close()
-            leaders.extend([trial] if wins else [])
-
-    if trials.field.device.is_gpu:
-        challenge(Finish(graph=True))
-        challenge(Finish("model", graph=True), Finish("model", "reduce-overhead"))
-        if leaders[-1].finish.compile == "nothing":  # The model as a whole may be more than the compiler can take.
-            challenge(Finish("targets", graph=leaders[-1].finish.graph))
-        elif trials.baselines.best.mode == "max-autotune":
-            limit = SETUP_SECONDS
-            challenge(replace(leaders[-1].finish, mode="max-autotune"))
-    else:
-        inside = sum(module_ms.get(path, 0) for path in trials.paths(plain))
-        if compiled.timing and (over_stock.low < _CLEAR_WIN or inside < (1 - _MUCH_OUTSIDE) * module_ms.get("", 0)):
-            challenge(Finish("model"))
-        if len(leaders) == 1 and over_stock.low < 1:
-            challenge(Finish("targets"))
-    yield _without_dead_weight(trials, leaders.pop())
-    yield from reversed(leaders)
-
-
-def _without_dead_weight(trials: Trials, best: Trial) -> Trial:
-    """Times the plan without each winner, least worthy first. A compiled plan gets only so long for this."""
-    pins = {node.id for node in Review(trials.store, trials.run.id).pins.values()}
-    end = time.monotonic() + best.entrant.limit
-    for node in reversed(best.nodes):
-        if len(best.nodes) == 1 or (best.finish.compile != "nothing" and time.monotonic() > end):
-            break
-        if node.id in pins:
-            continue
-        rest = [other for other in best.nodes if other is not node]
-        without = trials.trial(rest, best.finish, f"kernels but those for {node.target}", best.entrant.limit)
-        speedup = trials.duel(without, best.entrant, record=False)
-        if speedup and speedup.value >= 1:
-            trials.log(f"Left out node {node.id}, the winner for {node.target}: the whole model is no faster with it.")
-            best, without = without, best
-        without.entrant.close()
-    best.entrant.close()
-    return best
 
 
 def _headline(trials: Trials, nodes: Sequence[Node], finish: Finish, name: str = "") -> Result | None:
@@ -129,7 +66,7 @@ def _headline(trials: Trials, nodes: Sequence[Node], finish: Finish, name: str =
         rounds = trials.race(list(dict.fromkeys([entrant, stock, eager])), _HEADLINE_SECONDS)
         served = trials.served(ours)
         # Last, because other sizes make a compiled model compile again, into slower code.
-        verdict: Verdict = trials.check.outputs(entrant, repeats=1 if finish == PLAIN else 3)
+        verdict = trials.check.outputs(entrant, repeats=1 if finish == PLAIN else 3)
         if not verdict.accepted:
             raise WorkerFailed("wrong", f"It fails the whole-model check. {verdict.reason}")
     except WorkerFailed as failure:

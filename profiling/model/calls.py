@@ -19,7 +19,7 @@ from kernelgrove.core.recording import Call, clone
 from kernelgrove.core.types import Device, Verdict
 from kernelgrove.core.verify.tolerance import widen
 from kernelgrove.core.workload import Workload
-from kernelgrove.profiling.model.expectation import Choices, Expectation, expect, judge, wider_than, with_exact, worst
+from kernelgrove.profiling.model.expectation import Expectation, expect, judge, wider_than, with_exact, worst
 from kernelgrove.profiling.model.outputs import Named, cases, group_of, held, kept, observe, returned, watch_changes
 from kernelgrove.profiling.model.stock import open_workload
 
@@ -80,7 +80,7 @@ def _expect(module: nn.Module, call: Call) -> Expectation:
         torch.manual_seed(seed)
         return returned(call.into(module.forward)) | changes()
 
-    eager = expect(lambda seed: run(*clone((module, call)), seed), Choices())
+    eager = expect(lambda seed: run(*clone((module, call)), seed))
     return with_exact(eager, lambda: run(*widen((module, call), wider_than((module, call))), 0))
 
 

@@ -1,6 +1,7 @@
 """What a call should give, and how far from that a right result may lie."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernelgrove.core.verify.tolerance import Conditioning, compare, rows
 from kernelgrove.profiling.model.outputs import Named, same
 
 _CHOICES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "min", "multinomial", "sort", "topk"})
+_MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 _MANY_ROWS = 32
 _FEWEST_DRAWS = 16
 
@@ -23,8 +25,8 @@ class Expectation:
     eager: Named
     redrawn: tuple[Named, ...]
     """Eager under other seeds, if it draws random numbers."""
-    chooses: bool
-    """Whether it picks among values, as routing does, so that one rounding can change a whole row."""
+    chosen: frozenset[str]
+    """The tensors that depend on a choice among values, as in routing, where one rounding can change a whole row."""
     exact: Named | None = None
     """None where the code runs in no higher precision."""
 
@@ -32,36 +34,40 @@ class Expectation:
         return any(name in draw and not same(draw[name], self.eager[name]) for draw in self.redrawn)
 
 
-class Choices(TorchFunctionMode):
-    """Notices an index that is picked by comparing floating-point values, while `counts()`."""
+class OtherChoices(TorchFunctionMode):
+    """Changes every index that is picked by comparing floating-point values, while `counts()`."""
 
-    def __init__(self, counts: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, counts: Callable[[], bool]) -> None:
         super().__init__()
         self.counts, self.seen = counts, False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if getattr(function, "__name__", "") in _CHOICES and self.counts():
-            from_floats = any(tensor.is_floating_point() for _, tensor in tensors((args, kwargs)))
-            self.seen |= from_floats and any(not tensor.is_floating_point() for _, tensor in tensors(result))
+        is_choice = getattr(function, "__name__", "") in _CHOICES and args and args[0].is_floating_point()
+        if is_choice and self.counts() and _indices(result):
+            other = function(args[0].flip(list(range(args[0].ndim))), *args[1:], **kwargs or {})
+            _indices(result)[0].copy_(_indices(other)[0])
+            self.seen = True
         return result
 
 
-def expect(run: Callable[[int], Named], choices: Choices) -> Expectation:
-    """`run` takes a seed, and seeds torch with it before it starts."""
+def expect(run: Callable[[int], Named], counts: Callable[[], bool] = lambda: True) -> Expectation:
+    """`run` takes a seed, and seeds torch with it before it starts. Choices are ignored unless `counts()`."""
     eager = run(0)
     after = _random_state()
     torch.manual_seed(0)
     redrawn = () if all(map(torch.equal, after, _random_state())) else (run(1), run(2))
-    with choices:  # In a run of its own, because some modules leave their fast path under a mode.
-        run(0)
-    return Expectation(eager, redrawn, choices.seen)
+    other: Named = {}
+    with OtherChoices(counts) as choices, suppress(*_MODEL_ERRORS):
+        other = run(0)
+    chosen = (name for name in eager if name not in other or not same(other[name], eager[name]))
+    return Expectation(eager, redrawn, frozenset(chosen if choices.seen else ()))
 
 
 def with_exact(expectation: Expectation, run: Callable[[], Named]) -> Expectation:
     try:
         return replace(expectation, exact=run())
-    except (RuntimeError, TypeError, ValueError, AssertionError):  # The code insists on its own dtype.
+    except _MODEL_ERRORS:  # The code insists on its own dtype.
         return expectation
 
 
@@ -100,7 +106,7 @@ def _judge_tensor(name: str, actual: Tensor, expected: Expectation, stock: Seque
     exact = next(iter(alike([expected.exact or {}])), eager)
     # The first calibrating result tells the tolerance how many whole numbers may differ.
     first, *others = alike([*expected.redrawn, expected.eager, *stock])
-    may_jump = expected.chooses or is_random or eager.dtype == torch.bool
+    may_jump = name in expected.chosen or is_random or eager.dtype == torch.bool
     jumps = _jumps(exact, eager) if may_jump and eager.numel() else None
     verdict = compare(name, actual.to(eager.device), exact, first, *others, conditioning=jumps)
     if verdict.accepted or verdict.error is None or verdict.eager_error is None or not (is_noise or is_random):
@@ -122,3 +128,7 @@ def _jumps(exact: Tensor, eager: Tensor) -> Conditioning:
 
 def _random_state() -> list[Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+def _indices(result: Any) -> list[Tensor]:
+    return [tensor for _, tensor in tensors(result) if not tensor.is_floating_point()]

@@ -77,14 +77,10 @@ class Field:
         self._sandbox = sandbox
         self._entrants: list[Entrant] = []
         self._opened: list[Worker] = []
-        self._capacity: int | None = None
         self._state = threading.Lock()
         self.closed = False
-
-    @property
-    def capacity(self) -> int:
-        """How many copies fit, judged by the first."""
-        return self._capacity or 1
+        self.capacity = 0
+        """How many copies fit. It is unknown until the first has started."""
 
     @property
     def is_roomy(self) -> bool:
@@ -101,8 +97,8 @@ class Field:
                 raise WorkerFailed("crashed", "The run is ending.")
         return worker
 
-    def start(self, entrant: Entrant, beside: Iterable[Entrant] = ()) -> Worker:
-        """Sets it up, unless it is running. Others make way if they must, except those `beside` it."""
+    def start(self, entrant: Entrant, beside: Sequence[Entrant] = ()) -> Worker:
+        """Sets it up, unless it is running. Others make way if they must, those `beside` it last."""
         if entrant.worker and entrant.is_alive:
             return entrant.worker
         self.make_room(1, beside)
@@ -124,7 +120,7 @@ class Field:
         entrant.peak_bytes = memory.peak_bytes
         # Compiled copies hold more than eager, in graph pools and while they autotune.
         each = 1.5 * memory.peak_bytes + (_CONTEXT_BYTES if self.device.is_gpu else 0)
-        self._capacity = self._capacity or 1 + int(memory.free_bytes / each)
+        self.capacity = self.capacity or 1 + int(memory.free_bytes / each)
         return worker
 
     def ask(self, entrant: Entrant, method: str, result: type[T], *args: Any) -> T:
@@ -147,6 +143,7 @@ class Field:
 
     def race(self, entrants: Sequence[Entrant], seconds: float) -> Rounds:
         """Wall times of a synchronised call, taken in turn."""
+        self.start(entrants[0], entrants)
         if len(entrants) > self.capacity:
             return _joined([self.race([entrant], seconds / len(entrants)) for entrant in entrants])
         samplers = {entrant.name: _Sampler(self.start(entrant, entrants), entrant) for entrant in entrants}
@@ -160,10 +157,11 @@ class Field:
         """For work that runs kernels outside a timing. On a CPU, a timing stops such work itself."""
         return self.workers.exclusive(self.device) if self.device.is_gpu else nullcontext()
 
-    def make_room(self, copies: int, beside: Iterable[Entrant] = ()) -> None:
+    def make_room(self, copies: int, beside: Sequence[Entrant] = ()) -> None:
+        """Closes the oldest."""
         with self._state:
             alive = [entrant for entrant in self._entrants if entrant.is_alive]
-        for entrant in [one for one in alive if one not in beside][: max(len(alive) + copies - self.capacity, 0)]:
+        for entrant in sorted(alive, key=lambda one: one in beside)[: max(len(alive) + copies - self.capacity, 0)]:
             entrant.close()
 
     def close(self) -> None:

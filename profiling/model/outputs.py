@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from kernelgrove.core.recording import Call, clone, tensors
 from kernelgrove.core.verify.forcing import forced
+from kernelgrove.core.verify.leaves import leaves
 from kernelgrove.core.workload import Workload, seed_everything
 
 Named = dict[str, Tensor]
@@ -45,7 +45,7 @@ def observe(workload: Workload, call: Call, own_loop: bool, seed: int = 0) -> Na
         changes = watch_changes(lambda: held(call))
         result = workload(call)
         # What a caller's own loop made of forced scores says nothing about the model.
-        found = changes() if own_loop else {**returned(result), **_numbers(result, workload), **changes()}
+        found = changes() if own_loop else {**returned(result), **_floats(result, workload), **changes()}
         if steps:
             found["the logits"] = torch.cat([step.reshape(-1, step.shape[-1]) for step in steps])
         return dict(_thinned(name, tensor) for name, tensor in found.items())
@@ -87,14 +87,11 @@ def group_of(saved: Named, group: str) -> Named:
     return {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
 
 
-def _numbers(result: Any, workload: Workload) -> Named:
-    """Python numbers, as from `.item()`, are only as precise as the model that made them."""
+def _floats(result: Any, workload: Workload) -> Named:
+    """A Python float, as from `.item()`, is only as precise as the model that made it."""
     dtype = next((weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()), None)
-    return {
-        f"the output{keystr(path)}": torch.tensor(leaf, dtype=dtype if isinstance(leaf, float) else None)
-        for path, leaf in tree_flatten_with_path(result)[0]
-        if isinstance(leaf, int | float)
-    }
+    found = leaves(result, "the output")
+    return {name: torch.tensor(leaf, dtype=dtype) for name, leaf in found if isinstance(leaf, float)}
 
 
 def _thinned(name: str, tensor: Tensor) -> tuple[str, Tensor]:

@@ -20,7 +20,6 @@ from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.model.check import Character
 from kernelgrove.profiling.model.expectation import (
-    Choices,
     Expectation,
     distance,
     expect,
@@ -80,11 +79,12 @@ def _expect(workload: Workload, case: Case, own_loop: bool, generates: bool) -> 
     with ExitStack() as hooks:
         for module in generators(workload.model) or [workload.model] if generates else ():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_: inside.append(None)))
-            hooks.enter_context(module.register_forward_hook(lambda *_: inside.pop()))
-        # A choice outside a generating model is its loop picking the next token, which forcing has settled.
-        choices = Choices(lambda: bool(inside) or not generates)
+            hooks.enter_context(module.register_forward_hook(lambda *_: inside.clear()))
         try:
-            return case.name, expect(partial(observe, workload, case.call, own_loop), choices)
+            # A choice outside a generating model is its loop picking the next token, which forcing has settled.
+            return case.name, expect(
+                partial(observe, workload, case.call, own_loop), lambda: bool(inside) or not generates
+            )
         except Exception:
             if case.name != SHUFFLED:
                 raise

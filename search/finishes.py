@@ -1,0 +1,92 @@
+"""Chooses how the model runs around its kernels, and which winners stay, by timing the whole model."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from kernelgrove.core.types import Finish, Interval
+from kernelgrove.profiling.model.field import SETUP_SECONDS
+from kernelgrove.search.review import Review
+from kernelgrove.search.trials import Trial, Trials
+
+_CLEAR_WIN = 1.3
+_MUCH_OUTSIDE = 0.3
+_LEAST_SECONDS = 60
+
+
+class Ladder:
+    """A dearer finish must clearly beat the leader, which then stays as its fallback."""
+
+    def __init__(self, trials: Trials, plain: Trial) -> None:
+        self.trials, self.leaders = trials, [plain]
+        stock = trials.baselines.measurement("default")
+        self.limit = min(max(_LEAST_SECONDS, 2 * stock.setup_seconds), SETUP_SECONDS)
+        self.stock_compiles = stock.timing is not None
+
+    @property
+    def leader(self) -> Trial:
+        return self.leaders[-1]
+
+    def challenge(self, *finishes: Finish) -> None:
+        trials = self.trials
+        if trials.store.requested(trials.run.id) == "stop":
+            return
+        for trial in trials.ready([trials.trial(self.leader.nodes, finish, limit=self.limit) for finish in finishes]):
+            speedup = trials.duel(trial, self.leader.entrant)
+            if speedup and speedup.low > 1:
+                self.leader.entrant.close()
+                self.leaders.append(trial)
+            else:
+                trial.entrant.close()
+
+
+def fastest_first(trials: Trials, plain: Trial, module_ms: Mapping[str, float]) -> Iterator[Trial]:
+    """The plans to offer. `module_ms` holds the plain trial's times."""
+    if (over_stock := trials.duel(plain, trials.baselines.best)) is None:
+        return
+    ladder = Ladder(trials, plain)
+    if trials.field.device.is_gpu:
+        _on_a_gpu(ladder)
+    else:
+        inside = sum(module_ms.get(path, 0) for path in trials.paths(plain))
+        _on_a_cpu(ladder, over_stock, 1 - inside / module_ms[""] if module_ms.get("") else 0)
+    best = _without_dead_weight(trials, ladder.leader)
+    yield best
+    yield from (trial for trial in reversed(ladder.leaders) if trial is not best)
+
+
+def _on_a_gpu(ladder: Ladder) -> None:
+    ladder.challenge(Finish(graph=True))
+    ladder.challenge(Finish("model", graph=True), Finish("model", "reduce-overhead"))
+    if ladder.leader.finish.compile == "nothing":  # The whole model may be more than the compiler can take.
+        ladder.challenge(Finish("targets", graph=ladder.leader.finish.graph))
+    elif ladder.trials.baselines.best.mode == "max-autotune":
+        ladder.limit = SETUP_SECONDS
+        ladder.challenge(replace(ladder.leader.finish, mode="max-autotune"))
+
+
+def _on_a_cpu(ladder: Ladder, over_stock: Interval, share_outside: float) -> None:
+    """Compiling takes longer than the rest of finishing, so it is tried only where it could pay."""
+    is_clear = over_stock.low > 1 and over_stock.value > _CLEAR_WIN
+    if ladder.stock_compiles and (not is_clear or share_outside > _MUCH_OUTSIDE):
+        ladder.challenge(Finish("model"))
+    if ladder.leader.finish.compile == "nothing" and over_stock.low <= 1:
+        ladder.challenge(Finish("targets"))
+
+
+def _without_dead_weight(trials: Trials, best: Trial) -> Trial:
+    """Times the plan without each winner, least worthy first. A compiled plan gets only so long for this."""
+    pins = {node.id for node in Review(trials.store, trials.run.id).pins.values()}
+    end = time.monotonic() + best.entrant.limit
+    for node in [node for node in reversed(best.nodes) if node.id not in pins]:
+        if len(best.nodes) == 1 or (best.finish.compile != "nothing" and time.monotonic() > end):
+            break
+        rest = [other for other in best.nodes if other is not node]
+        without = trials.trial(rest, best.finish, f"kernels, but none for {node.target}", best.entrant.limit)
+        speedup = trials.duel(without, best.entrant, record=False)
+        if speedup and speedup.value >= 1:
+            trials.log(f"Left out node {node.id}, the winner for {node.target}: the whole model is no faster with it.")
+            best, without = without, best
+        without.entrant.close()
+    best.entrant.close()
+    return best
