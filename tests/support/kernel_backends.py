@@ -1,15 +1,14 @@
 """Calls one operator's launcher in C++, in Triton's interpreter or on a GPU, and compares results with float64."""
 
 import importlib
-import os
-import pickle
-import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelgrove.profiling.simulator import interpreting
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ACTIVATIONS = {
@@ -29,20 +28,13 @@ ACTIVATIONS = {
     "leaky_relu_tenth": lambda x: F.leaky_relu(x, 0.1),
     "leaky_relu_fifth": lambda x: F.leaky_relu(x, 0.2),
 }
-# The interpreter truncates to bfloat16 where a GPU rounds, which costs a whole last place.
-TOLERANCES = {torch.float32: 4e-6, torch.bfloat16: 9e-3, torch.float16: 1e-3}
+TOLERANCES = {torch.float32: 4e-6, torch.bfloat16: 4e-3, torch.float16: 5e-4}
 
 
 def find(name, suffix=""):
     """The launcher `module.function`."""
     module, function = name.split(".")
     return getattr(importlib.import_module(f"kernelgrove.search.playbook.kernels.{module}{suffix}"), function)
-
-
-def start_interpreter():
-    os.environ["TRITON_INTERPRET"] = "1"
-    warnings.simplefilter("ignore", RuntimeWarning)  # NumPy warns of infinities, which kernels rely on.
-    torch.set_num_threads(1)
 
 
 def moved(tensor, device):
@@ -55,18 +47,14 @@ def moved(tensor, device):
 def call_checked(function, args, knobs):
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
     before = [tensor.clone() for tensor in tensors]
-    torch.use_deterministic_algorithms(True)  # This fills fresh tensors with NaN, which shows values never written.
+    # This fills fresh tensors with NaN, which shows values never written. The public switch imports Inductor.
+    torch._C._set_deterministic_algorithms(True)
     try:
         result = function(*args, **knobs)
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch._C._set_deterministic_algorithms(False)
     torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)
     return result
-
-
-def call_pickled(call):
-    name, args, knobs = pickle.loads(call)
-    return pickle.dumps(call_checked(find(name), args, knobs))
 
 
 @dataclass(frozen=True)
@@ -74,13 +62,13 @@ class Backend:
     """Takes and returns tensors on the CPU. Each call also checks that no input changed."""
 
     name: str
-    interpreter: object = None
 
     def __call__(self, name, *args, **knobs):
         if self.name == "cpp":
             return call_checked(find(name, "_cpu"), args, knobs)
         if self.name == "interpreter":
-            return pickle.loads(self.interpreter.submit(call_pickled, pickle.dumps((name, args, knobs))).result())
+            with interpreting():
+                return call_checked(find(name), args, knobs)
         result = call_checked(find(name), tree_map_only(torch.Tensor, lambda t: moved(t, "cuda"), args), knobs)
         return tree_map_only(torch.Tensor, lambda t: moved(t, "cpu"), result)
 
@@ -119,3 +107,27 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def sample_calls(rows, width, dtype=torch.float32, device="cpu"):
+    """Arguments for each launcher that exists in both languages, with `rows` rows cut from a wider tensor."""
+
+    def values(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    x, other = values(rows, 2 * width).chunk(2, -1)
+    weight, bias, (cos, sin) = values(width), values(width), values(2, rows, width)
+    return {
+        "rms_norm.rms_norm": (x, weight, 1e-6),
+        "rms_norm.add_rms_norm": (x, other, weight, 1e-6, 1.0),
+        "layer_norm.layer_norm": (x, weight, bias, 1e-5),
+        "layer_norm.add_layer_norm": (x, other, weight, bias, 1e-5, False),
+        "gated.gated": (x, other, "silu"),
+        "rope.rope": (x[None, None], cos, sin),
+        "rope.rms_norm_rope": (x[None, None], weight, 1e-6, 0.0, cos, sin, True),
+        "softmax.softmax": (x,),
+        "group_norm.group_norm": (x.T[None], 2, weight, bias, 1e-5, "gelu"),
+    }
+
+
+NAMES = list(sample_calls(1, 2))

@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from ._launch import DTYPES
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC", "-shared")
 _CPU_FIELDS = ("vendor_id", "model", "flags", "Features", "CPU implementer", "CPU part")
 _DTYPES = {**DTYPES, torch.bool: 3}
+_CODES = {int: "q", bool: "q", float: "d", type(None): "?15x"}  # None packs as 16 zero bytes.
 
 
 def build(launcher_file: str) -> Callable[..., None]:
@@ -40,27 +42,24 @@ def build(launcher_file: str) -> Callable[..., None]:
     run.argtypes, run.restype = [ctypes.c_char_p], ctypes.c_bool
 
     def call(*arguments: Tensor | float | None) -> None:
-        fields: list[float] = [torch.get_num_threads()]
-        layout = "q"
-        for argument in arguments:
-            if type(argument) is int or type(argument) is bool:
-                fields.append(argument)
-                layout += "q"
-            elif type(argument) is float:
-                fields.append(argument)
-                layout += "d"
-            elif argument is None:
-                fields += (0, 0)
-                layout += "Qq"
-            elif isinstance(argument, Tensor) and argument.is_cpu:
-                fields += (argument.data_ptr(), _DTYPES[argument.dtype])
-                layout += "Qq"
-            else:
-                raise ValueError(f"{source.name} takes only Python numbers and tensors on the CPU.")
-        if not run(struct.pack(layout, *fields)):
+        pack, tensors = _layout(tuple(map(type, arguments)))
+        fields: list[Any] = [*arguments]
+        for position in tensors:
+            tensor = fields[position]
+            if not tensor.is_cpu:
+                raise ValueError(f"{source.name} takes only tensors on the CPU, not on {tensor.device}.")
+            fields[position : position + 1] = tensor.data_ptr(), _DTYPES[tensor.dtype]
+        if not run(pack(torch.get_num_threads(), *fields)):
             raise MemoryError(f"{source.name} could not allocate its working memory.")
 
     return call
+
+
+@functools.cache
+def _layout(kinds: tuple[type, ...]) -> tuple[Callable[..., bytes], list[int]]:
+    """What packs arguments of these types, and the positions of the tensors among them, last first."""
+    codes = ["Qq" if issubclass(kind, Tensor) else _CODES[kind] for kind in kinds]
+    return struct.Struct("q" + "".join(codes)).pack, [i for i, code in enumerate(codes) if code == "Qq"][::-1]
 
 
 def _compiled(source: Path) -> Path:

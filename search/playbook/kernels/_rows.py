@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ._launch import SHAPES_ONLY
 
-Triple = tuple[int, ...]
-
 
 def over_rows(
     kernel: Callable[..., None],
@@ -29,7 +27,7 @@ def over_rows(
     if SHAPES_ONLY.get() or not first.numel():
         return
     tensors = [*outputs, *inputs]
-    plan = _plan(first.shape, tuple(None if t is None else t.stride() for t in tensors))
+    plan = _plan(first.shape, *[None if t is None else t.stride() for t in tensors])
     if plan is None:
         dense = [t if t is None or t.is_contiguous() else t.new_empty(t.shape) for t in outputs]
         over_rows(kernel, dense, [_copy(t) for t in inputs], *settings, **knobs)
@@ -37,11 +35,9 @@ def over_rows(
             if output is not None and result is not None:
                 output.copy_(result)
         return
-    sizes, strides = plan
-    rows: list[Any] = []
-    for tensor, triple in zip(tensors, strides, strict=True):
-        rows += (tensor, *triple)
-    kernel(*rows, *sizes, *settings, **knobs)
+    arguments: list[Any] = [*plan]
+    arguments[:-4:4] = tensors
+    kernel(*arguments, *settings, **knobs)
 
 
 def alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,8 +56,11 @@ def _copy(tensor: Tensor | None) -> Tensor | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(shape: Sequence[int], strides: tuple[Triple | None, ...]) -> tuple[Triple, list[Triple]] | None:
-    """Merges the leading dimensions, in the first tensor's memory order. None if a copy is needed."""
+def _plan(shape: Sequence[int], *strides: tuple[int, ...] | None) -> tuple[int, ...] | None:
+    """A kernel's first arguments, with 0 in each tensor's place, or None if a copy is needed.
+
+    Leading dimensions are merged where they can be, and ordered as they lie in the first tensor.
+    """
     *leading, width = shape or (1,)
     if width > 1 and any(stride is not None and stride[-1] != 1 for stride in strides):
         return None
@@ -75,4 +74,5 @@ def _plan(shape: Sequence[int], strides: tuple[Triple | None, ...]) -> tuple[Tri
         return None
     merged += [(1, [0] * len(strides))] * (3 - len(merged))
     (outer, middle, inner), steps_by_dimension = zip(*merged, strict=True)
-    return (outer * middle * inner, middle, inner, width), list(zip(*steps_by_dimension, strict=True))
+    rows = [field for steps in zip(*steps_by_dimension, strict=True) for field in (0, *steps)]
+    return (*rows, outer * middle * inner, middle, inner, width)

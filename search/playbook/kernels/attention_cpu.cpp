@@ -88,8 +88,8 @@ INLINE bool load_mask(const Task& task, const Blocks& b, Int first, Int start, I
     }
     Ints hidden = Ints{} - 1;
     UNROLL for (int v = 0; v < V; v++) {
-        // The lowest finite value hides a key too, but only from a query that has seen a real score.
-        const Vec bound = load(b.most + first + v * LANES) > -1e30f ? splat(LOWEST) : splat(-INF);
+        // The lowest value of float32 or bfloat16 hides a key too, but only from a query that has seen a real score.
+        const Vec bound = load(b.most + first + v * LANES) > -1e30f ? splat(-3e38f) : splat(-INF);
         for (float* at = b.scores + v * LANES; at < b.scores + keys * V * LANES; at += V * LANES) {
             const Vec bias = load(at);
             hidden &= bias <= bound;

@@ -36,8 +36,10 @@ def attention(
         return out
     if not keys:
         return out.zero_()
-    masks = (None, 0, 0, 0) if mask is None else _rows(mask, (batch, heads, length, keys))
-    operands = (*_rows(out), *_rows(q), *_rows(k, (batch, *k.shape[1:])), *_rows(v, (batch, *v.shape[1:])), *masks)
+    if k.shape[0] != batch or v.shape[0] != batch:
+        k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
+    masks = (None, 0, 0, 0) if mask is None else _rows(mask.expand(batch, heads, length, keys))
+    operands = (*_rows(out), *_rows(q), *_rows(k), *_rows(v), *masks)
     sizes = (batch, kv_heads, heads // kv_heads, length, keys, size, value_size)
     # Smaller blocks are likelier to be hidden whole by a mask.
     key_block = -(-key_block // 16) * 16 if key_block > 0 else 128 if mask is None else 64
@@ -45,13 +47,11 @@ def attention(
     return out
 
 
-def _rows(tensor: Tensor, shape: tuple[int, ...] | None = None) -> tuple[Tensor, int, int, int]:
-    """The tensor, broadcast to `shape` and with dense rows, and its other three strides."""
-    if shape is None or tensor.shape == shape:
-        if tensor.stride(-1) != 1:
-            tensor = tensor.contiguous()
-    else:
-        rows = tensor.expand(*tensor.shape[:-1], shape[-1])
-        tensor = (rows if rows.stride(-1) == 1 else rows.contiguous()).expand(shape)
-    outer, middle, inner, _ = tensor.stride()
+def _rows(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """The tensor with dense rows, and its other three strides."""
+    outer, middle, inner, step = strides = tensor.stride()
+    if step != 1:
+        once = tensor[tuple(slice(None if stride else 1) for stride in strides[:3])]  # What is broadcast stays so.
+        tensor = once.contiguous().expand(tensor.shape)
+        outer, middle, inner, _ = tensor.stride()
     return tensor, outer, middle, inner

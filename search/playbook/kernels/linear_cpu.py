@@ -42,7 +42,7 @@ def linear(
     for operand in (residual, factor):
         if operand is not None and operand.dtype is not dtype and operand.dim():
             dtype = torch.promote_types(dtype, operand.dtype)
-    out = torch.empty(*leading, outputs, dtype=dtype, device=x.device)
+    out = x.new_empty((*leading, outputs), dtype=dtype)
     if SHAPES_ONLY.get() or not (count := out.numel() // (outputs or 1)):
         return out
 

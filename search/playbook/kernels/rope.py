@@ -64,7 +64,8 @@ def rope_kernel(
         if WIDTH > 2 * PAIRS:
             rest *= scale
         if weight is not None:
-            first_weight, second_weight = _load_pairs(weight, tl.full((1, 1), 1, tl.int1), PAIRS, BLOCK, INTERLEAVED)
+            # Loaded for every row, the weight is laid out like x and needs no trip through shared memory.
+            first_weight, second_weight = _load_pairs(weight + 0 * row, exists, PAIRS, BLOCK, INTERLEAVED)
             first, second = first * (first_weight + offset), second * (second_weight + offset)
             if WIDTH > 2 * PAIRS:
                 rest *= load_floats(weight + beyond, beyond < WIDTH) + offset

@@ -1,26 +1,26 @@
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
-from kernel_backends import Backend, start_interpreter
+from kernel_backends import Backend
+from triton.runtime.jit import JITFunction
 
-
-@pytest.fixture(scope="session")
-def interpreter():
-    """Triton chooses its interpreter at import, so that runs in a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter) as pool:
-        yield pool
+from kernelgrove.profiling.simulator import Launch
 
 
 @pytest.fixture(params=["cpp", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def launch(request):
-    return Backend(request.param, request.getfixturevalue("interpreter") if request.param == "interpreter" else None)
+    return Backend(request.param)
 
 
 @pytest.fixture
-def cpp():
-    return Backend("cpp")
+def planned(monkeypatch):
+    """Each Triton launch with its grid. Nothing runs, so tensors may be of any size on the meta device."""
+    launches = []
+
+    def note(kernel, *args, grid, warmup, **kwargs):
+        launches.append((Launch.of(kernel, args, kwargs), grid))
+
+    monkeypatch.setattr(JITFunction, "run", note)
+    return launches
 
 
 @pytest.fixture(autouse=True)

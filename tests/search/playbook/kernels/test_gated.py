@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernel_backends import ACTIVATIONS, DTYPES, LAYOUTS, assert_near, same_order
+from kernel_backends import ACTIVATIONS, DTYPES, LAYOUTS, Backend, assert_near, same_order
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -40,7 +40,9 @@ def test_an_unknown_activation_is_refused(launch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("factor", [1.0, 1.5, 0.3337])
-def test_cpp_converts_and_rounds_every_half_value_as_torch_does(cpp, dtype, factor):
+def test_cpp_converts_and_rounds_every_half_value_as_torch_does(dtype, factor):
     values = torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
     up = torch.full_like(values, factor)
-    torch.testing.assert_close(cpp("gated.gated", values, up, "identity"), values * up, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        Backend("cpp")("gated.gated", values, up, "identity"), values * up, rtol=0, atol=0, equal_nan=True
+    )

@@ -1,0 +1,58 @@
+import importlib
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from kernel_backends import find, sample_calls
+
+from kernelgrove.profiling.simulator import interpreting
+from kernelgrove.search.playbook import kernels
+
+
+def calls_with(suffix, rows, device="cpu"):
+    calls = [(find(name, suffix), arguments) for name, arguments in sample_calls(rows, 16, device=device).items()]
+    if suffix:
+        x, weight = torch.randn(1, rows, 2, 8).transpose(1, 2), torch.randn(5, 8)
+        calls += [(find("attention.attention", suffix), (x, x, x, None, True))]
+        calls += [(find("linear.linear", suffix), (x, weight, None, "relu", x[..., :5]))]
+    return calls
+
+
+def run_all(calls):
+    # The product makes the compiler choose a layout for the first argument.
+    return [function(first * 2, *rest) for function, (first, *rest) in calls]
+
+
+@pytest.mark.parametrize(("suffix", "device"), [("_cpu", "cpu"), pytest.param("", "cuda", marks=pytest.mark.gpu)])
+def test_launchers_give_the_same_results_under_inductor_with_free_sizes(suffix, device):
+    torch.compiler.reset()
+    compiled = torch.compile(run_all, fullgraph=True)
+    for rows in (6, 9):
+        calls = calls_with(suffix, rows, device)
+        torch.testing.assert_close(compiled(calls), run_all(calls), rtol=0, atol=0, check_stride=True)
+
+
+def test_triton_launchers_trace_into_one_graph():
+    torch.compiler.reset()
+    calls = calls_with("", 6)
+    with interpreting() as launches:
+        expected = run_all(calls)
+        eager_launches = len(launches)
+        torch.testing.assert_close(torch.compile(run_all, fullgraph=True, backend="aot_eager")(calls), expected)
+    assert len(launches) == 2 * eager_launches
+
+
+def test_copies_share_an_operator_only_while_their_sources_are_the_same(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    copies = []
+    for name in ("first_copy", "second_copy", "edited_copy"):
+        shutil.copytree(Path(kernels.__file__).parent, tmp_path / name)
+        if name == "edited_copy":
+            file = tmp_path / name / "softmax_cpu.py"
+            file.write_text(file.read_text().replace("(_kernel, x)", "(_kernel, -x)"))
+        importlib.invalidate_caches()
+        copies.append(importlib.import_module(f"{name}.softmax_cpu").softmax)
+    x = torch.randn(2, 5)
+    results = torch.compile(lambda: [copy(x) for copy in copies], fullgraph=True, backend="aot_eager")()
+    torch.testing.assert_close(results, [x.softmax(-1), x.softmax(-1), (-x).softmax(-1)])
