@@ -67,7 +67,9 @@ def export_run(
     source.check_review()
     if out is not None:
         write_package(tidied(source.package()), out := Path(out).expanduser())
-        return Exported(str(out), lines=f"import {out.resolve().name}\n{out.resolve().name}.apply(model)")
+        if (folder := out.resolve().name).isidentifier():
+            return Exported(str(out), lines=_lines(folder))
+        return Exported(str(out), lines=_lines(name), notes=(f"Python cannot import {folder!r}: rename it {name}.",))
 
     from kernelgrove.core.export.repository import make_patch, write_patch
 
@@ -157,6 +159,10 @@ class _Source:
         if review.is_trusted(node.id):
             return "not needed for Kernelgrove's own code"
         return "nobody: review was off" if review.settings.review == "off" else "nobody, at this step"
+
+
+def _lines(name: str) -> str:
+    return f"import {name}\n{name}.apply(model)"
 
 
 def _listed(nodes: Sequence[Node]) -> str:

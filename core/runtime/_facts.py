@@ -119,7 +119,7 @@ class Survey:
 def difference(guards: Mapping[str, Any], survey: Survey, ignoring: tuple[str, ...] = ()) -> str | None:
     """The first way in which a module is not the one that was verified, if there is any."""
     expected, found = guards["facts"], survey.facts
-    for key in sorted(expected.keys() | found.keys(), key=lambda key: (not key.startswith("class:"), "code:" in key)):
+    for key in sorted(expected.keys() | found.keys(), key=_most_telling_first):
         kind, _, name = key.rpartition(":")
         was, now = expected.get(key, "absent"), found.get(key, "absent")
         if was == now or kind == "source" or (kind or name.rpartition(".")[2]) in ignoring:
@@ -135,6 +135,10 @@ def difference(guards: Mapping[str, Any], survey: Survey, ignoring: tuple[str, .
         what = f"the {kind} of {name or 'the module'}" if kind else name
         return f"{what} is {now}, and was verified as {was}"
     return None
+
+
+def _most_telling_first(key: str) -> tuple[int, str]:
+    return {"class": 0, "shape": 1, "bytecode": 3}.get(key.partition(":")[0], 2), key
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

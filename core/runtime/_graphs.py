@@ -115,7 +115,9 @@ class _Graph:
         self._held = [tensor.untyped_storage() for tensor in held if is_ordinary(tensor)]
         with torch.inference_mode(False), torch.no_grad():  # Only ordinary tensors count their changes.
             args, kwargs = copied((args, kwargs))
-        self._inputs = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
+        inputs: dict[int, torch.Tensor] = {}
+        _signature((args, kwargs), inputs)
+        self._inputs = list(inputs.values())
         is_untouched = _untouched(self._inputs)
         rehearsal = self._rehearsal = Rehearsal()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ._facts import class_name
 from ._patch import Patch, StandIn
 from ._tally import Tally
 from ._target import Target
@@ -24,18 +25,15 @@ def install(
         return
     model = getattr(model, "_orig_mod", model)  # What torch.compile(model) wraps.
     tally = next((stand_in.tally for stand_in in stand_ins(model)), Tally())
-    found: dict[str, list[Target]] = {}
-    for target in targets:
-        for path in target.find(model):
-            found.setdefault(path, []).append(target)
+    found = _places(model, targets)
     for path, fitting in found.items():
         module = model.get_submodule(path)
-        if not any(_is_inside(path, other) for other in found) and not any(_own_stand_ins(module)):
+        if not any(_own_stand_ins(module)):
             remove(module)
             vars(module)["forward"] = Patch(module, fitting, tally)
             tally.patches += 1
     if targets and not found:
-        kinds = " or ".join(dict.fromkeys(target.guards["facts"]["class:"] for target in targets))
+        kinds = " or ".join(dict.fromkeys(target.kind for target in targets))
         tally.warn(f"no kernel was applied, because the model has no {kinds} like the one that was verified")
     if finish and all(isinstance(stand_in, Patch) for stand_in in _own_stand_ins(model)):
         vars(model)["forward"] = finish(model, tally)
@@ -78,6 +76,19 @@ def _own_stand_ins(module: nn.Module) -> Iterator[StandIn]:
     while isinstance(forward, StandIn) and forward.module is module:
         yield forward
         forward = forward.previous
+
+
+def _places(model: nn.Module, targets: Sequence[Target]) -> dict[str, list[Target]]:
+    """The targets for each path. Of two that nest, the one that was verified there wins, or else the outer."""
+    found: dict[str, list[Target]] = {}
+    for target in targets:
+        for path in target.find(model):
+            found.setdefault(path, []).append(target)
+    if not found and (alike := [target for target in targets if target.kind == class_name(type(model))]):
+        return {"": alike}
+    verified = [path for path, fitting in found.items() if any(path in target.paths for target in fitting)]
+    kept = [path for path in found if path in verified or not any(_is_inside(other, path) for other in verified)]
+    return {path: found[path] for path in kept if not any(_is_inside(path, other) for other in kept)}
 
 
 def _is_inside(path: str, other: str) -> bool:

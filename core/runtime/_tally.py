@@ -20,14 +20,14 @@ class Tally:
         self._has_warned = False
 
     def fall_back(self, reason: str, calls: int = 1, is_lasting: bool = False) -> None:
-        """One pass through the model may be an exception, such as a prompt before its tokens, unless `is_lasting`."""
+        """Unless `is_lasting`, the arguments are at fault, and other calls may be served: tokens, but not prompts."""
         self.reasons[reason] += calls
         if self._has_warned:
             return
         if (served := self.served.total()) != self._served_before:
             self._served_before, self._streak = served, 0
         self._streak += calls
-        if self._streak >= self.patches * (1 if is_lasting else 2):
+        if self._streak >= self.patches * (1 if is_lasting else 2) and (is_lasting or not served):
             self.warn(f"calls are running the original code, because {reason}")
 
     def warn(self, message: str) -> None:

@@ -2,7 +2,7 @@
 
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -21,6 +21,8 @@ class Target:
 
     def __init__(self, name: str, guards: Mapping[str, Any], wrap: Callable[[Forward], Forward] | None = None) -> None:
         self.name, self.guards, self._wrap = name, guards, wrap
+        self.kind: str = guards["facts"]["class:"]
+        self.paths: Sequence[str] = guards["paths"]
         self.check = argument_check(guards)
         self.forward: Any = None
         self.plain_forward: Any = None
@@ -42,10 +44,9 @@ class Target:
 
     def find(self, model: nn.Module) -> list[str]:
         """The paths of the modules to patch. Facts decide; the paths that were verified only break ties."""
-        kind = self.guards["facts"]["class:"]
-        alike = {path: module for path, module in model.named_modules() if class_name(type(module)) == kind}
+        alike = {path: module for path, module in model.named_modules() if class_name(type(module)) == self.kind}
         fitting = [path for path, module in alike.items() if not difference(self.guards, Survey(module), _PASSING)]
-        usual = {_pattern(path) for path in self.guards.get("paths", ())} | {""}
+        usual = {_pattern(path) for path in self.paths}
         in_place = [path for path in alike if _pattern(path) in usual]
         # Where nothing fits, the modules in the usual place are patched so that each call can say why.
         return [path for path in fitting if path in in_place] or fitting or in_place

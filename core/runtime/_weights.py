@@ -10,6 +10,8 @@ from torch import nn
 from ._facts import is_ordinary, layout
 from ._target import Target
 
+_HOOK: Any = "merged weights"
+
 
 class _Move(NamedTuple):
     shape: torch.Size
@@ -59,6 +61,18 @@ class Weights:
                     own = torch.empty_strided(move.shape, move.own_strides, dtype=weight.dtype, device=weight.device)
                     weight.data = own.copy_(weight)
                     del self._moves[name]
+        if not only_strides:
+            self._module._state_dict_hooks.pop(_HOOK, None)
+
+    def _separate(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """In a state dict, each merged weight gets a storage of its own over the same memory, as savers expect."""
+        for name in self._moves:
+            tensor = state.get(prefix + name)
+            if type(tensor) is torch.Tensor and tensor.is_contiguous() and not tensor.is_meta:
+                storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.element_size()
+                if 0 < tensor.nbytes < storage.nbytes():
+                    part = storage[start : start + tensor.nbytes]
+                    state[prefix + name] = tensor.new_empty(0).set_(part, 0, tensor.shape, tensor.stride())
 
     def _prepare(self, target: Target) -> None:
         if target.prepare is None:
@@ -73,6 +87,7 @@ class Weights:
             for name, weight in self._weights().items():
                 if name in before and before[name][:2] != (weight.data_ptr(), weight.stride()):
                     self._moves[name] = _Move(weight.shape, *before[name][1:], weight.stride())
+                    self._module._state_dict_hooks[_HOOK] = self._separate
 
     def _weights(self) -> dict[str, torch.Tensor]:
         parameters = self._module.named_parameters(remove_duplicate=False)

@@ -13,6 +13,7 @@ from unittest import mock
 
 import export_models as models
 import torch
+from safetensors.torch import save_model
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -143,6 +144,19 @@ def weights_updated_in_place_are_used(twins):
     for update in updates:
         for model in twins:
             update(model.get_submodule(twins.linear).weight)
+        twins.agree()
+
+
+@scenario(ANY_MODEL)
+def a_state_dict_saves_as_before_and_is_still_the_live_weights(twins):
+    for duplicate in (lambda model: model, copy.deepcopy):
+        twins.patched = duplicate(twins.patched)
+        twins.agree()
+        with tempfile.TemporaryDirectory() as folder:
+            for name, model in zip("ab", twins, strict=True):
+                save_model(model, f"{folder}/{name}")
+                model.state_dict()[f"{twins.linear}.weight"].mul_(2)
+            assert Path(folder, "a").read_bytes() == Path(folder, "b").read_bytes()
         twins.agree()
 
 
@@ -314,6 +328,7 @@ def remove_restores_the_model_exactly(twins):
     assert all(now is before for now, before in zip(twins.patched.parameters(), weights, strict=True))
     for ours, theirs in zip(*(model.modules() for model in twins), strict=True):
         assert vars(ours).keys() == vars(theirs).keys()
+        assert ours._state_dict_hooks == theirs._state_dict_hooks
     for ours, theirs in zip(*(model.parameters() for model in twins), strict=True):
         assert torch.equal(ours, theirs) and ours.stride() == theirs.stride()
         assert ours.untyped_storage().nbytes() == theirs.untyped_storage().nbytes()

@@ -7,20 +7,22 @@ import torch
 
 from kernelgrove.core.types import Finish
 
+COMPILE = torch.compile
+
 pytestmark = pytest.mark.filterwarnings("ignore:fast_")
 
 
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     """The graphs that were compiled. Dynamo is real, and Inductor, which is slow, is left out."""
-    compiled, real = [], torch.compile
+    compiled = []
 
     def backend(graph, inputs):
         compiled.append(graph.code)
         return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend=backend))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: COMPILE(function, backend=backend))
     with torch.no_grad():
         yield compiled
 
@@ -70,6 +72,14 @@ def test_a_copy_of_a_compiled_model_uses_its_own_weights(tmp_path):
     for weight in model.parameters():
         weight.zero_()
     agree(duplicate, plain, calls=1)
+
+
+@pytest.mark.parametrize("finish", [Finish(), Finish("targets"), Finish("model")])
+def test_the_user_can_compile_a_patched_root_as_one_graph(tmp_path, finish):
+    fast = samples.imported(tmp_path, [(samples.block_target(), samples.BLOCK)], finish)
+    block = fast.apply(models.stack().blocks[0])
+    agree(COMPILE(block, fullgraph=True, backend="eager"), models.stack().blocks[0], calls=1)
+    assert fast.stats(block)["served"] == 1
 
 
 def test_a_machine_that_cannot_compile_runs_the_model_all_the_same(tmp_path, monkeypatch):

@@ -249,6 +249,19 @@ def test_a_llama_keeps_its_layers_candidate_under_the_graph_and_is_right_when_pa
         assert (fast.stats(model)["whole_calls"].get("replayed"), fast.stats(model)["served"]) == (2, 8)
 
 
+def test_a_cache_in_a_replayed_result_is_the_callers_own(on):
+    fast, plain = on.package(), models.llama().to(on.device)
+    model, prompts = fast.apply(copy.deepcopy(plain)), torch.randint(3, 64, (4, 1, 5), device=on.device)
+
+    def continued(model):
+        results = [model(prompt) for prompt in prompts]
+        caches = [{key: value for key, value in result.items() if key != "logits"} for result in results]
+        return [model(prompts[0, :, :1], **cache).logits for cache in caches]
+
+    torch.testing.assert_close(continued(model), continued(plain), rtol=1e-4, atol=1e-4)
+    assert fast.stats(model)["whole_calls"]["replayed"] == 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "finish", [Finish("targets", graph=True), Finish("model", graph=True), Finish("model", "reduce-overhead")]

@@ -48,6 +48,22 @@ def test_modules_inside_another_target_are_left_alone(tmp_path):
     assert (stats["targets"], stats["fallen_back"]) == ({"block": 2, "norm": 1}, 0)
 
 
+def test_a_module_that_merely_fits_gives_way_to_a_target_that_was_verified_inside_it(tmp_path):
+    block = replace(samples.block_target(), paths=("blocks.0",))
+    norm = replace(samples.norm_target(), paths=("blocks.1.norm",))
+    fast = samples.imported(tmp_path, [(block, BLOCK), (norm, NORM)])
+    assert outcome(fast, models.stack())["targets"] == {"block": 1, "norm": 1}
+
+
+def test_other_arguments_cause_a_warning_only_if_no_call_was_ever_served(tmp_path):
+    fast, other = samples.imported(tmp_path, [(samples.norm_target(), NORM)]), torch.randn(1, 1, 16)
+    outcome(fast, served := models.stack())
+    with pytest.warns(RuntimeWarning, match=r"shape of x is not \[2, 5, 16\]") as said:
+        for model in [served, fast.apply(models.stack())] * 4:
+            model(other)
+    assert len(said) == 1
+
+
 def test_a_model_with_nothing_to_patch_is_told_so(tmp_path):
     fast = samples.imported(tmp_path, [(samples.block_target(), BLOCK)])
     with pytest.warns(RuntimeWarning, match="has no Block"):
