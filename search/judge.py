@@ -1,5 +1,6 @@
 """Writes an evaluation into the store with its reward."""
 
+import re
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,6 +9,9 @@ from kernelgrove.core.types import Evaluation, Node, Target
 from kernelgrove.search.profiles import Profiler, profile_of
 from kernelgrove.search.reward import reward
 from kernelgrove.storage.store import Store
+
+_FOLDERS = re.compile(r"""(?<![^\s"'(])/\w[^\n:"']*/(?=[\w.-]+\.(?:py|cpp|h|cu|so)\b)""")
+"""A compiler names each file by its whole path, which tells a model nothing but the user's name."""
 
 
 class Evaluates(Protocol):
@@ -49,4 +53,4 @@ def outcome_in_words(evaluation: Evaluation | None) -> str:
     if evaluation.outcome == "timed" and evaluation.speedup and evaluation.timing:
         speedup, ms = evaluation.speedup, evaluation.timing.wall_ms.value
         return f"{ms:.4g} ms, {speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
-    return f"{evaluation.outcome}: {evaluation.reason}"
+    return f"{evaluation.outcome}: {_FOLDERS.sub('', evaluation.reason)}"

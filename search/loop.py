@@ -92,11 +92,11 @@ class _Search:
             self.store.heartbeat(self.run, spent)
 
     def ending(self, request: str | None, in_time: bool) -> str:
-        """Work on this machine is waited for. A model is not, unless a person asked for its edit."""
+        """Unless it is told to stop, it waits for work on this machine, and for a model if a person asked for that."""
+        if request == "stop":
+            return "it was asked to stop" if self.results.empty() else ""
         if request == "pause" or any(not job.is_paid for job in self.running):
             return ""
-        if request == "stop":
-            return "it was asked to stop"
         if not in_time:
             return "" if any(job.errand for job in self.running) else "its time is up"
         if self.running or self.forest.review.waiting():

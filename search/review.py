@@ -101,10 +101,6 @@ def can_confine() -> bool:
     return confinement().available
 
 
-def is_trusted(store: Store, node: Node) -> bool:
-    return Review(store, node.run).is_trusted(node.id)
-
-
 def awaiting_approval(store: Store, run: str, nodes: Iterable[Node]) -> list[Node]:
     """Those of `nodes` that may not leave Kernelgrove as things stand."""
     review = Review(store, run)

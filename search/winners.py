@@ -60,11 +60,6 @@ def contenders(review: Review, target: str) -> list[Summary]:
     return [review.nodes[node] for node in sorted(faster, key=least.__getitem__, reverse=True)]
 
 
-def ranked(store: Store, run: str, target: str, most: int = 5) -> list[Node]:
-    """A target's best nodes: what to fall back on when its winner fails a closer look."""
-    return [store.node(node.id) for node in contenders(Review(store, run), target)[:most]]
-
-
 def winners(store: Store, run: str, without: Collection[int] = ()) -> list[Node]:
     """The pinned nodes, and beside them the set that saves most. Worthiest target first, and none of `without`."""
     trace, review = store.trace(run), Review(store, run, without)

@@ -22,7 +22,7 @@ def is_alive(run: RunRow) -> bool:
     if run.status not in ACTIVE:
         return False
     host, pid, started = json.loads(run.owner) if run.owner else (None, 0, 0)
-    if host != socket.gethostname():  # Not started yet, or on a machine that shares this folder.
+    if host != socket.gethostname():  # Not started yet, or in a container that shares this folder.
         return time.time() - run.heartbeat < SILENCE_SECONDS
     try:
         process = psutil.Process(pid)

@@ -4,7 +4,9 @@ import hashlib
 import json
 import secrets
 import shutil
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -13,6 +15,7 @@ from sqlmodel import Session, col, delete, func, select
 from kernelgrove import storage
 from kernelgrove.core.errors import BadInput, KernelgroveError
 from kernelgrove.core.types import Device, Measurement, Result, Run, Settings, Status, Target, Trace
+from kernelgrove.storage import liveness
 from kernelgrove.storage.database import Database
 from kernelgrove.storage.encoding import Texts, decode, encode, moment, storable
 from kernelgrove.storage.liveness import ACTIVE, is_alive, this_process
@@ -68,6 +71,17 @@ class Runs:
             if not is_alive(row):
                 row.status, row.message, row.request = "starting", "", None
             row.owner, row.heartbeat = this_process(), time.time()
+        threading.Thread(target=self._beat, args=(run,), daemon=True, name="heartbeat").start()
+
+    def _beat(self, run: str) -> None:
+        """For readers that cannot see this process, such as the host of its container."""
+        while True:
+            time.sleep(liveness.SILENCE_SECONDS / 4)
+            with suppress(KernelgroveError), self._database.writing() as session:
+                row = session.get(RunRow, run)
+                if not row or row.status not in ACTIVE or row.owner != this_process():
+                    return
+                row.heartbeat = time.time()
 
     def set_status(self, run: str, status: Status, message: str = "") -> None:
         """`starting` leaves the run for another process to claim. Any other status comes from the one that did."""

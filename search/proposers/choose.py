@@ -9,6 +9,7 @@ from kernelgrove.search.proposers.base import Proposer
 from kernelgrove.search.proposers.claude.options import load_options
 from kernelgrove.search.proposers.paid import Retired
 from kernelgrove.search.proposers.tuner import Tuner
+from kernelgrove.search.review import can_confine
 from kernelgrove.storage.store import Store
 
 NAMES = ("playbook", "claude")
@@ -30,9 +31,13 @@ def proposer_names(settings: Settings) -> tuple[str, ...]:
 
 
 def choose_proposers(store: Store, run: Run, playbook: Proposer) -> list[Proposer]:
-    """Memory and the tuner always take part. Asked for the playbook alone, memory recalls only the playbook's code."""
+    """Memory and the tuner always take part.
+
+    Without Claude, memory recalls foreign code only if the user named no proposers and it can run without a question.
+    """
     names, asked = proposer_names(run.settings), run.settings.proposers
-    proposers: list[Proposer] = [Memory(store, run.id, only_trusted=bool(asked) and "claude" not in asked)]
+    only_trusted = "claude" not in names and (bool(asked) or not can_confine())
+    proposers: list[Proposer] = [Memory(store, run.id, only_trusted=only_trusted)]
     if "playbook" in names:
         proposers.append(playbook)
     proposers.append(Tuner(run.settings.seed))

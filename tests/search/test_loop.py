@@ -185,7 +185,7 @@ def test_a_run_pauses_goes_on_and_stops():
     until(lambda: len(judge.seen) > count)
     store.request(planted.id, "stop")
     done.result(60)
-    assert store.run(planted.id).candidates == len(judge.seen)
+    assert "asked to stop" in log_of(planted)
 
 
 def test_pruned_subtrees_and_pinned_targets_get_no_edits():

@@ -30,7 +30,7 @@ def test_trust_and_approval_follow_the_code():
     assert awaiting_approval(planted.store, planted.id, nodes) == [written, tuned, rewritten]
     planted.store.decide(written.id, "approve", "me")
     assert awaiting_approval(planted.store, planted.id, nodes) == [rewritten]
-    assert not review.is_trusted(planted.store, tuned)
+    assert not read(planted).is_trusted(tuned.id)
 
 
 def test_with_review_off_only_rejected_code_is_held_back():

@@ -7,7 +7,7 @@ from samples import Planted, target, timed
 
 from kernelgrove.core.types import Evaluation
 from kernelgrove.search import bandit
-from kernelgrove.search.winners import Nesting, ranked, winners
+from kernelgrove.search.winners import Nesting, winners
 from kernelgrove.storage.store import Store
 
 TARGETS = (
@@ -47,7 +47,6 @@ def test_measured_time_decides_and_noise_is_no_gain(planted):
     add(planted, "mlp", 1.05, spread=0.1)
     planted.add(planted.roots["block"], "triton", Evaluation("untimed", ""))
     assert chosen(planted) == [fastest]
-    assert [node.evaluation.speedup.value for node in ranked(planted.store, planted.id, "attention")] == [2, 2.1, 1.5]
 
 
 def test_rejected_and_pruned_nodes_do_not_win(planted):

@@ -3,6 +3,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -199,6 +200,23 @@ def test_a_killed_run_reads_as_interrupted_and_can_be_claimed(store):
 def test_a_run_that_never_started_reads_as_interrupted(store, monkeypatch):
     run = store.create_run(Settings("demo")).id
     assert store.run(run).status == "starting"
+    monkeypatch.setattr(liveness, "SILENCE_SECONDS", 0)
+    assert store.run(run).status == "interrupted"
+
+
+def test_a_run_in_a_container_is_known_by_its_heartbeat(store, monkeypatch):
+    monkeypatch.setattr(liveness, "SILENCE_SECONDS", 2)
+    run = store.create_run(Settings("demo")).id
+    code = (
+        "import socket; socket.gethostname = lambda: 'container'; "
+        "from kernelgrove.storage import liveness; liveness.SILENCE_SECONDS = 0.2; "
+        "store.claim(sys.argv[1]); store.set_status(sys.argv[1], 'finishing'); print(flush=True); input()"
+    )
+    with python(code, run, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        time.sleep(2.1)
+        assert store.run(run).status == "finishing"
+        process.kill()
     monkeypatch.setattr(liveness, "SILENCE_SECONDS", 0)
     assert store.run(run).status == "interrupted"
 

@@ -57,8 +57,9 @@ def describe(brief: Brief, profile: Profile | None, lessons: Sequence[str]) -> P
         hints=brief.hints,
         outcome=outcome_in_words,
     )
-    simd = with_kernels('#include "_simd.h"').kernels["_simd.h"]
-    system = _render("system", device=device, catalogue=catalogue(device.is_gpu), simd=simd)
+    library = with_kernels('#include "_activations.h"').kernels
+    headers = {name: library[name] for name in ("_simd.h", "_activations.h")}
+    system = _render("system", device=device, catalogue=catalogue(device.is_gpu), headers=headers)
     return Prompt(system, _render("target", target=brief.target, device=device), state)
 
 

@@ -77,9 +77,15 @@ class Claude:
         fault = ""
         for attempt in range(CODE_ATTEMPTS):
             prompt = prompts.code_prompt(known, idea, repair=strategy == _REPAIR, fault=fault)
-            answers.append(self._client.ask(parent.id, f"{effort}: code {attempt}", prompt, Code, options.code_tokens))
             try:
-                code = _read(Code, answers[-1])
+                answer = self._client.ask(parent.id, f"{effort}: code {attempt}", prompt, Code, options.code_tokens)
+            except KernelgroveError:
+                with self._lock:  # The next edit of this node takes up the plan again.
+                    self._unfinished.append((parent.id, effort))
+                raise
+            answers.append(answer)
+            try:
+                code = _read(Code, answer)
                 candidate = assemble(code.source, {file.name: file.text for file in code.kernels}, parent)
             except BadInput as error:
                 fault = str(error)

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from messages_server import KEY, Fails, MessagesServer, Says, code, idea, task
 from samples import GPU, Planted, target, timed
-from toy_search import Offers, grow, in_background, log_of, recorded, speed, until
+from toy_search import Judge, Offers, grow, in_background, log_of, recorded, speed, until
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.errors import BadInput
-from kernelgrove.core.types import Settings
+from kernelgrove.core.types import Evaluation, Settings
 from kernelgrove.search import loop
 from kernelgrove.search.bandit import Patience
 from kernelgrove.search.profiles import PROFILE
@@ -222,6 +222,21 @@ def test_lasting_trouble_ends_claude_and_not_the_run(server, trouble):
     server.otherwise = lambda request: trouble
     assert len(run(planted, Offers(block=[speed(2)])).seen) == 1
     assert "Claude has stopped: 6 calls in a row failed" in log_of(planted)
+
+
+def test_a_plan_outlives_a_call_for_its_code_that_failed(server):
+    planted = plant(options="parallel = 1\nretries = 0", iterations=1)
+    server.script = [idea("Fuse it"), Fails(529, "overloaded_error"), code(speed(2))]
+    run(planted)
+    assert [node.edit.title for node in written(planted)] == ["Fuse it"]
+
+
+def test_the_folders_in_an_error_are_not_sent(server):
+    planted = plant(iterations=2)
+    error = '/home/ana lopez/.local/runs/1/kernels/scan.cpp:3:1: error: a / b/c.h\n  File "/home/ana/k.py", line 2'
+    server.otherwise = endless()
+    run(planted, judge=Judge(lambda candidate: Evaluation("error", error)))
+    assert 'error: scan.cpp:3:1: error: a / b/c.h\n  File "k.py", line 2' in task(server.requests[2])
 
 
 def test_a_cut_stream_keeps_its_allowance_against_the_cap(server):
