@@ -15,16 +15,39 @@ from kernelgrove.profiling.observe import watch
 SMALLEST_SHARE = 0.004
 MOST_TARGETS = 24
 _CALLS_PER_INPUT = 3
+_LARGEST_NETWORK = 100_000_000
+"""In parameters. Verifying a larger one whole, in float64, takes too long."""
 
 
 def choose_targets(workload: Workload, groups: Sequence[Group], total_ms: float) -> Iterator[tuple[Group, Recording]]:
-    """The outermost modules that are not stacks of layers, and inside those that the tape cannot hold, their parts."""
-    model, room = workload.model, MOST_TARGETS
-    pending = [group for group in groups if not _is_stack(group, model)]
+    """Layers, and the convolutional networks that hold them."""
+    model, large = workload.model, [group for group in groups if group.ms >= SMALLEST_SHARE * total_ms]
+    stacks = [group for group in large if _is_stack(group, model)]
+    networks = list(_networks(workload, [group for group in stacks if _is_convolutional(group, model)], groups))
+    yield from networks
+    layers = [group for group in large if group not in stacks]
+    yield from _layers(workload, layers, groups, total_ms, MOST_TARGETS - len(networks))
+
+
+def _networks(workload: Workload, pending: list[Group], groups: Sequence[Group]) -> Iterator[tuple[Group, Recording]]:
+    """The outermost that the tape can hold. Inside one, images stay channels last, and fusion crosses modules."""
+    room = MOST_TARGETS // 2
+    while room and pending:
+        level = sorted(_outermost(pending), key=lambda group: -group.ms)[:room]
+        pending = [group for group in pending if group not in level]
+        for group, recording in zip(level, _record_calls(workload, level, groups), strict=True):
+            if recording and _fits_tape(recording):
+                pending = [other for other in pending if not _paths_in(other, group)]
+                room -= 1
+                yield group, recording
+
+
+def _layers(
+    workload: Workload, pending: list[Group], groups: Sequence[Group], total_ms: float, room: int
+) -> Iterator[tuple[Group, Recording]]:
+    """The outermost modules, and inside those that the tape cannot hold, their parts."""
     while room and (pending := [group for group in pending if group.ms >= SMALLEST_SHARE * total_ms]):
-        outermost = [
-            g for g in pending if not any(_paths_in(g, other) for other in pending if other is not g)
-        ] or pending
+        outermost = _outermost(pending)
         level = sorted(outermost, key=lambda group: -group.ms)[:room]
         pending = [group for group in pending if group not in outermost]
         for group, recording in zip(level, _record_calls(workload, level, groups), strict=True):
@@ -38,6 +61,17 @@ def choose_targets(workload: Workload, groups: Sequence[Group], total_ms: float)
                 continue  # A whole model that the tape cannot hold is too much for one edit.
             room -= 1
             yield group, recording
+
+
+def _outermost(groups: list[Group]) -> list[Group]:
+    return [g for g in groups if not any(_paths_in(g, other) for other in groups if other is not g)] or groups
+
+
+def _is_convolutional(group: Group, model: nn.Module) -> bool:
+    """Whether at least a fifth of its matrices are filters. A patch embedding alone does not make it so."""
+    weights = list(model.get_submodule(group.paths[0]).parameters())
+    filters, matrices = (sum(weight.ndim == rank for weight in weights) for rank in (4, 2))
+    return filters > 1 and 4 * filters >= matrices and sum(weight.numel() for weight in weights) <= _LARGEST_NETWORK
 
 
 def _paths_in(inner: Group, outer: Group) -> list[str]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from kernelgrove.core.tape.graph import Tape, ancestors, call, is_tensor, notes, op, users, value
+from kernelgrove.core.tape.graph import Tape, call, is_tensor, notes, op, users, value
 from kernelgrove.core.tape.sizes import is_argument
 
 _SIGNS = {"add_": operator.add, "sub_": operator.sub, "mul_": operator.mul, "div_": operator.truediv}
@@ -32,12 +32,29 @@ def tidy(tape: Tape) -> None:
 
 
 def keep_layouts(tape: Tape) -> None:
-    """After the rewrites: a result that was contiguous stays so, since the caller may `view` it."""
+    """After the rewrites: a dense result keeps its order in memory, since the caller may `view` it or guard on it."""
+    moved: set[Node] = set()
+    for node in tape.graph.nodes:
+        if notes(node).restrided or (op(node) not in _FRESH_LAYOUT and moved.intersection(node.all_input_nodes)):
+            moved.add(node)
+            for scope in notes(node).scopes if op(node) == "reshape" and is_tensor(node) else ():
+                scope.touched |= node.args[0] in moved  # Its own code may say `view`.
     output = tape.graph.output_node()
-    for result in filter(is_tensor, output.all_input_nodes):
-        feeding = ancestors(result, lambda node: op(node) not in _FRESH_LAYOUT)
-        if value(result).is_contiguous() and any(notes(node).restrided for node in feeding):
-            output.replace_input_with(result, tape.add(output, "contiguous", result, like=result))
+    for result in [node for node in output.all_input_nodes if is_tensor(node) and node in moved]:
+        output.replace_input_with(result, _in_recorded_order(tape, result, output))
+
+
+def _in_recorded_order(tape: Tape, result: Node, before: Node) -> Node:
+    real = value(result)
+    order = sorted(range(real.ndim), key=lambda dim: -real.stride(dim))
+    if real.is_contiguous():
+        return tape.add(before, "contiguous", result, like=result)
+    if notes(result).mutated or not real.permute(order).is_contiguous():
+        return result
+    if real.is_contiguous(memory_format=torch.channels_last):
+        return tape.add(before, "contiguous", result, like=result, memory_format=torch.channels_last)
+    dense = tape.add(before, "contiguous", tape.add(before, "permute", result, *order))
+    return tape.add(before, "permute", dense, *map(order.index, range(real.ndim)), like=result)
 
 
 def _only_feeds_products(node: Node) -> bool:

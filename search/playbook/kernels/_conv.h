@@ -21,13 +21,17 @@ struct Epilogue {
     Activation activation;
 };
 
-struct Arguments {
+struct Layer {
     Int threads;
     Tensor out;
     Strided x;
-    Tensor weight, gate;
     Int batch, channels, height, width, filters, out_height, out_width, tall, wide;
-    Int stride, top, left, dilation, groups, upsample, taps_first;
+    Int stride, top, left, dilation, groups, upsample;
+};
+
+struct Arguments : Layer {
+    Tensor weight, gate;
+    Int taps_first;  // Whether the filters are channels last.
     Epilogue epilogue;
 };
 
@@ -96,7 +100,7 @@ class Image {
     const float *data, *zeros;
     Int height, width, top, left;
 
-    Image(const Arguments& a, bool framed) : height(a.height), width(a.width), top(a.top), left(a.left), a(a) {
+    Image(const Layer& a, bool framed) : height(a.height), width(a.width), top(a.top), left(a.left), a(a) {
         const Strided& x = a.x;
         const bool dense = x.dtype == FLOAT32 && (x.channel == 1 || a.channels == 1) &&
                            (x.column == a.channels || width == 1) && (x.row == width * a.channels || height == 1) &&
@@ -135,7 +139,7 @@ class Image {
     }
 
    private:
-    const Arguments& a;
+    const Layer& a;
     float* memory;
 
     void copy(float* to, Worker worker) const {

@@ -118,6 +118,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def readable(x: Tensor) -> Tensor:
+    """The C++ kernels take any strides, as long as the channels or the rows are dense."""
+    return x if x.stride(1) == 1 or (x.stride(3) == 1 and x.shape[1] > 1) else channels_last(x)
+
+
 def dense_gate(gate: Tensor | None, x: Tensor) -> Tensor | None:
     if gate is None:
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._conv import Epilogue, Geometry
 from ._epilogue import columns_for, finish
+from ._standardize import standardized
 from ._triton import load_floats, on_device_of, power_of_two
 
 _LINES = 4
@@ -22,14 +23,6 @@ def _add_tap(
     if BELOW >= 0 and BELOW % DILATION == 0 and BELOW // DILATION < TALL:
         sums += values * load_floats(weights + BELOW // DILATION * STEP, exists)
     return sums
-
-
-@triton.jit
-def _standardized(sums, bias, channel, eps, CHANNELS: tl.constexpr):
-    if bias is not None:
-        sums += load_floats(bias + channel, channel < CHANNELS)
-    gaps = tl.where(channel < CHANNELS, sums - tl.sum(sums, 1, keep_dims=True) / CHANNELS, 0.0)
-    return gaps * tl.rsqrt(tl.sum(gaps * gaps, 1, keep_dims=True) / CHANNELS + eps).to(tl.float32)
 
 
 @triton.jit
@@ -68,7 +61,9 @@ def depthwise_kernel(
     for i in tl.static_range(4):
         sums = results[i]
         if NORMALIZES:
-            sums = _standardized(sums, inner_bias, channel, eps, CHANNELS)
+            if inner_bias is not None:
+                sums += load_floats(inner_bias + channel, has_channel)
+            sums = standardized(sums, has_channel, CHANNELS, eps)
         pixel, exists = (image * out_height + line + i) * out_width + column, (stack < count) & (line + i < out_height)
         finish(
             out, sums, pixel, image, exists, channel, has_channel, CHANNELS,

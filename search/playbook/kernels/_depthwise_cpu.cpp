@@ -1,5 +1,6 @@
 // A depthwise convolution over vectors of channels. Neighbouring results share the pixels that they load.
 #include "_conv.h"
+#include "_standardize.h"
 
 // COUNT results in a row, for all channels. Each of the `lines` of `pixels` holds what WIDE taps read for them.
 template <int COUNT, int WIDE, int STRIDE>
@@ -30,15 +31,6 @@ static auto special(const Arguments& a) -> decltype(&convolve<COUNT, 1, 1>) {
     if (a.wide == 3) return a.stride == 1 ? convolve<COUNT, 3, 1> : convolve<COUNT, 3, 2>;
     if (a.wide == 5) return a.stride == 1 ? convolve<COUNT, 5, 1> : convolve<COUNT, 5, 2>;
     return a.wide == 7 && a.stride == 1 ? convolve<COUNT, 7, 1> : nullptr;
-}
-
-// LayerNorm without its weights, of row + bias, in place.
-static void standardize(float* row, const float* bias, Int length, float eps) {
-    for_vectors(length, [=](Int i, Int n) { store(row + i, load(row + i, n) + load(bias + i, n), n); });
-    const float mean = row_sum(row, length, 0, [](Vec v) { return v; }) / length;
-    const float squares = row_sum(row, length, mean, [=](Vec v) { return (v - mean) * (v - mean); });
-    const float scale = 1 / __builtin_sqrtf(squares / length + eps);
-    for_vectors(length, [=](Int i, Int n) { store(row + i, (load(row + i, n) - mean) * scale, n); });
 }
 
 struct Depthwise : Arguments {
@@ -75,7 +67,10 @@ extern "C" bool run(const Depthwise* arguments) {
                 }
                 kernel(sums, padded, pixels, lines, weights, channels);
                 const Int done = lesser(count, a.out_width - x);
-                for (Int i = 0; a.normalizes && i < done; i++) standardize(sums + i * padded, bias, channels, a.epilogue.eps);
+                for (float* sum = sums; a.normalizes && sum < sums + done * padded; sum += padded) {
+                    for_vectors(channels, [=](Int i, Int n) { store(sum + i, load(sum + i, n) + load(bias + i, n), n); });
+                    standardize(sum, sum, channels, a.epilogue.eps);
+                }
                 finish(sums, padded, row * a.out_width + x, done, 0, channels);
             }
         }

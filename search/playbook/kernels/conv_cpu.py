@@ -8,16 +8,16 @@ from torch import Tensor
 
 from ._conv import (
     WIDEST_VECTOR,
-    checked_epilogue,
-    measure_depthwise,
     Epilogue,
     Geometry,
-    channels_last,
+    checked_epilogue,
     dense_gate,
     library_sums,
     measure,
+    measure_depthwise,
     new_result,
     pixelwise,
+    readable,
 )
 from ._depthwise_cpu import kernel as _depthwise
 from ._direct_cpu import kernel as _direct
@@ -38,13 +38,11 @@ def _launch(
     e: Epilogue,
     normalizes: bool = False,
 ) -> None:
-    if x.stride(1) != 1 and x.stride(3) != 1:
-        x = channels_last(x)
-    taps_first = False
+    x, taps_first = readable(x), False
     if weight is not None and not weight.is_contiguous():
         taps_first = weight.is_contiguous(memory_format=torch.channels_last)
         weight = weight if taps_first else weight.contiguous()
-    kernel(out, x, *x.stride(), weight, gate, *g, taps_first, *e[:-1], ACTIVATIONS.index(e.activation), normalizes)
+    kernel(out, x, *x.stride(), *g, weight, gate, taps_first, *e[:-1], ACTIVATIONS.index(e.activation), normalizes)
 
 
 def _suits_winograd(g: Geometry) -> bool:

@@ -1,0 +1,116 @@
+"""Faults that well-known kernel libraries have shipped, for the operators on images."""
+
+import inspect
+from typing import get_args
+
+import pytest
+import torch
+from kernel_backends import Backend, find
+from torch.utils._pytree import tree_map_only
+
+from kernelgrove.profiling.simulator import compile_for_gpus, interpreting
+
+
+def sample_calls(batch, channels, side, dtype=torch.float32, device="cpu"):
+    """A launcher, its arguments and its knobs for each Triton kernel. The batch leads in each large tensor."""
+
+    def values(*shape):
+        return torch.rand(shape, device=device, dtype=dtype)
+
+    x, vector = values(batch, side, side, channels).permute(0, 3, 1, 2), values(channels)
+    rows, gate, ones = x.flatten(2).mT, values(1, channels, 1, 1), (1, 1, 1, 1)
+    filters, taps = values(channels, channels, 3, 3) / channels, values(channels, 1, 7, 7)
+    after = (*[vector] * 4, 0.1, x, "silu")
+    return {
+        "spatial": ("conv.conv", (x, filters, vector, 1, ones, 1, 1, *after), {"method": 2}),
+        "gated": ("conv.conv", (x, filters[..., :1, :1], None, 1, None, 1, 1, *after, None, gate), {"method": 2}),
+        "depthwise": ("conv.conv", (x, taps[..., :3, :3], None, 1, ones, 1, channels, *after), {"method": 2}),
+        "batch norm": ("conv.batch_norm", (x, *after), {}),
+        "layer norm": ("conv.depthwise_layer_norm", (x, taps, *[vector] * 3, 1e-6, 1, (3, 3, 3, 3)), {}),
+        "max pool": ("pooling.max_pool", (x, 3, 2, 1), {}),
+        "average": ("pooling.adaptive_avg_pool", (x, 1, 1), {}),
+        "scale": ("modulation.scale_add", (x, gate, x), {}),
+        "adaptive": ("modulation.add_adaptive_layer_norm", (rows, vector, rows, vector, vector, 1.0, 1e-6), {}),
+    }
+
+
+EACH = pytest.mark.parametrize("kind", list(sample_calls(1, 1, 1)))
+
+
+def run(call, suffix=""):
+    name, arguments, knobs = call
+    return find(name, suffix)(*arguments, **knobs)
+
+
+@EACH
+def test_grids_have_one_dimension_so_that_none_outgrows_its_limit(planned, kind):
+    run(sample_calls(2**17, 64, 32, torch.float16, "meta")[kind])
+    assert planned and all(len(grid) == 1 and grid[0] < 2**31 for _, grid in planned)
+
+
+@EACH
+def test_kernels_compile_for_ampere_and_hopper_without_spills(planned, kind):
+    run(sample_calls(32, 384, 28, torch.bfloat16, "meta")[kind])
+    compiled = compile_for_gpus(launch for launch, _ in planned)
+    assert {kernel.capability for kernel in compiled} == {"sm_80", "sm_90"}
+    assert not [kernel for kernel in compiled if kernel.spilled_bytes]
+
+
+@EACH
+@pytest.mark.parametrize("backend", ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_knobs_do_not_change_the_result(kind, backend):
+    name, arguments, knobs = sample_calls(1, 24, 3)[kind]
+    expected = Backend("cpp")(name, *arguments)
+    parameters = [p for p in inspect.signature(find(name)).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    for end in (1, -1):
+        chosen = {parameter.name: get_args(parameter.annotation)[end] for parameter in parameters}
+        torch.testing.assert_close(Backend(backend)(name, *arguments, **chosen | knobs), expected)
+
+
+@pytest.mark.parametrize("method", [1, 2])
+def test_autocast_changes_nothing(launch, method):
+    name, arguments, _ = sample_calls(1, 8, 4)["spatial"]
+    with torch.autocast("cuda" if launch.name == "gpu" else "cpu", torch.bfloat16):
+        result = launch(name, *arguments, method=method)
+    torch.testing.assert_close(result, launch(name, *arguments, method=method), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("suffix", ["", "_cpu"])
+def test_images_beyond_two_billion_elements_are_reached(suffix):
+    x = torch.randn(3, 4, 2, 2).half()
+    far = torch.empty(2**31 + 64, dtype=torch.float16).as_strided(x.shape, (2**30 + 16, 4, 2, 1)).copy_(x)
+    with interpreting(check_memory=False):
+        torch.testing.assert_close(find("pooling.adaptive_avg_pool", suffix)(far, 1, 1), x.mean((2, 3), keepdim=True))
+
+
+def test_torch_compile_traces_through_the_launchers_with_a_free_batch():
+    def everything(calls):
+        return [function(*arguments) for function, arguments in calls]
+
+    calls = [(find(name, "_cpu"), arguments) for name, arguments, _ in sample_calls(2, 16, 4).values()]
+    torch._dynamo.mark_dynamic(calls[0][1][0], 0)
+    torch.testing.assert_close(torch.compile(everything, backend="aot_eager", fullgraph=True)(calls), everything(calls))
+
+
+@pytest.mark.gpu
+@EACH
+def test_more_than_two_billion_elements_are_all_computed(kind):
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GB on the card")
+    name, arguments, knobs = sample_calls(2**15 + 1, 64, 32, torch.float16, "cuda")[kind]
+    result = run((name, arguments, knobs))
+    result, last = tree_map_only(torch.Tensor, lambda t: t[-1:] if len(t) > 64 else t, (result, arguments))
+    torch.testing.assert_close(result, run((name, last, knobs)))
+
+
+@pytest.mark.gpu
+@EACH
+def test_a_graph_on_the_last_gpu_replays_with_new_values(kind):
+    device = torch.cuda.device_count() - 1
+    call = sample_calls(2, 24, 9, device=f"cuda:{device}")[kind]
+    run(call)
+    with torch.cuda.device(device), torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        result = run(call)
+    call[1][0].normal_()
+    graph.replay()
+    torch.testing.assert_close(result, run(call))
