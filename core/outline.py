@@ -1,6 +1,8 @@
 """A target in words, for people and prompts: its code, and the kinds of its weights and arguments. Never values."""
 
+import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +13,7 @@ from torch import nn
 
 from kernelgrove.core.recording import Recording, tensors
 from kernelgrove.core.runtime._facts import Survey
+from kernelgrove.core.tape.spelling import spell_path
 
 _MOST_CHARACTERS = 40_000
 
@@ -36,13 +39,15 @@ def source_of(module: nn.Module) -> str:
 def outline_of(recording: Recording) -> str:
     module = recording.module
     lines = [repr(module), "", "Weights and buffers:"]
-    lines += [f"  self.{name}: {_tensor(t)}" for name, t in (*module.named_parameters(), *module.named_buffers())]
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        lines.append(f"  {ast.unparse(spell_path(module, name))}: {_tensor(tensor)}")
     lines += ["Attributes:"]
     for name, item in Survey(module).values.items():
+        spelled = re.sub(r"\.(\d+)\b", r"[\1]", f"self.{name}")
         if name in recording.indices:
-            lines.append(f"  self.{name}: an int that differs between the modules")
+            lines.append(f"  {spelled}: an int that differs between the modules")
         elif not name.endswith("training"):
-            lines.append(f"  self.{name} = {item!r}")
+            lines.append(f"  {spelled} = {item!r}")
     names = list(inspect.signature(module.forward).parameters)
     for number, call in enumerate(recording.calls, 1):
         lines.append(f"Call {number}:")
