@@ -41,9 +41,14 @@ class Baselines:
         return tuple(self._measured[mode] for mode in self.entrants)
 
     @property
-    def best(self) -> Entrant:
+    def ranking(self) -> list[Entrant]:
+        """The modes that have a time, fastest first."""
         times = self._times()
-        return self.entrants[min(times, key=times.__getitem__)]
+        return [self.entrants[mode] for mode in sorted(times, key=times.__getitem__)]
+
+    @property
+    def best(self) -> Entrant:
+        return self.ranking[0]
 
     def measurement(self, mode: StockMode) -> Measurement:
         return self._measured[mode]

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.types import Evaluation, Node, Target, Verdict
+from kernelgrove.profiling.workers import WorkerFailed
 from kernelgrove.search.judge import record
 from kernelgrove.search.review import Review
 from kernelgrove.search.trials import Trial, Trials
@@ -49,7 +50,10 @@ class Finalists:
             self._trials.say("Checking the whole model")
             trial = self._trials.trial(nodes)
             verdict = self._trials.verdict(trial)
-            idle = self._trials.idle(trial) if verdict.accepted else []
+            try:
+                idle = self._trials.idle(trial) if verdict.accepted else []
+            except WorkerFailed as failure:
+                idle, verdict = [], Verdict(False, failure.reason)
             if verdict.accepted and not idle:
                 return trial, verdict
             trial.entrant.close()

@@ -91,12 +91,12 @@ def _headline(trials: Trials, nodes: Sequence[Node], finish: Finish, name: str =
 
 
 def _stock(trials: Trials, why: str) -> Result:
-    """The best stock mode as a package, or the model as it is if that package fails."""
-    best = trials.baselines.best.mode
-    for mode in dict.fromkeys([best, "eager"]):
-        if result := _headline(trials, (), _AS_A_FINISH[mode], f"{mode}, exported"):
-            said = f"Stock PyTorch is fastest, in its {best} mode. {why}"
-            said += "" if mode == best else " That mode failed as a package, so the plan changes nothing."
+    """The fastest stock mode that works as a package, which for eager is one that changes nothing."""
+    for mode in (entrant.mode for entrant in trials.baselines.ranking):
+        result = _headline(trials, (), _AS_A_FINISH[mode], f"{mode}, exported")
+        if result and (mode == "eager" or result.best_stock != "eager"):
+            said = f"Stock PyTorch is fastest, in its {result.best_stock} mode. {why}"
+            said += "" if mode == result.best_stock else f" The plan is the {mode} mode, the best as a package."
             trials.log(said)
             return _with_reason(result, f"{said} {result.verdict.reason}")
     raise KernelgroveError(f"The unmodified model failed: {trials.measurements['eager, exported'].missing}")

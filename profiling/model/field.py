@@ -109,7 +109,7 @@ class Field:
         try:
             if entrant.package:
                 write_package(entrant.package, worker.folder / PACKAGE)
-            with self.turn() if untrusted and self._sandbox else nullcontext():  # The lock's file is out of its reach.
+            with self.turn() if untrusted else nullcontext():  # The lock's file is out of its reach.
                 job = "kernelgrove.profiling.model.running:Running"
                 worker.hold(job, self.snapshot, self.device, worker.folder, entrant.mode, timeout=entrant.limit)
             entrant.setup_seconds = entrant.setup_seconds or time.monotonic() - began
@@ -142,10 +142,12 @@ class Field:
             return list(pool.map(work, entrants))
 
     def race(self, entrants: Sequence[Entrant], seconds: float) -> Rounds:
-        """Wall times of a synchronised call, taken in turn."""
+        """Wall times of a synchronised call, taken in turn. The interval is for the ratio of the first two."""
         self.start(entrants[0], entrants)
         if len(entrants) > self.capacity:
-            return _joined([self.race([entrant], seconds / len(entrants)) for entrant in entrants])
+            return _joined(
+                [self.race(some, seconds) for some in (entrants[: self.capacity], entrants[self.capacity :])]
+            )
         samplers = {entrant.name: _Sampler(self.start(entrant, entrants), entrant) for entrant in entrants}
         with self.workers.exclusive(self.device):
             rounds = interleave(samplers, self.device, seconds)
@@ -196,5 +198,6 @@ class _Sampler:
 def _joined(alone: Sequence[Rounds]) -> Rounds:
     samples = {name: taken for rounds in alone for name, taken in rounds.samples.items()}
     fewest = min(map(len, samples.values()))
-    why = "the copies of the model do not fit side by side, so they were timed one after another"
-    return Rounds({name: taken[:fewest] for name, taken in samples.items()}, _APART_BIAS, why)
+    why = "not all copies of the model fit side by side, so some were timed one after another"
+    bias = alone[0].bias if len(alone[0].samples) > 1 else _APART_BIAS
+    return Rounds({name: taken[:fewest] for name, taken in samples.items()}, bias, why)

@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelgrove.core import recording
 from kernelgrove.core.recording import Call, clone, tensors
 from kernelgrove.core.types import Device, Verdict
-from kernelgrove.core.verify.forcing import generators
+from kernelgrove.core.verify.forcing import forced, generators
 from kernelgrove.core.verify.tolerance import floor, widen
 from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.lock import device_lock
@@ -29,7 +29,7 @@ from kernelgrove.profiling.model.expectation import (
     worst,
 )
 from kernelgrove.profiling.model.outputs import SHUFFLED, TIMED, Case, Named, cases, group_of, observe, same
-from kernelgrove.profiling.model.stock import calls_generate, open_workload
+from kernelgrove.profiling.model.stock import open_workload
 from kernelgrove.profiling.observe import watch
 
 _NOISE_SHARE = 0.25
@@ -48,7 +48,7 @@ def make_reference(snapshot: str, device: Device, file: Path) -> Character:
     with ExitStack() as stack:
         if device.is_gpu:
             stack.enter_context(device_lock(device, shared=True))
-        uses_library = calls_generate(workload)
+        uses_library = _calls_generate(workload)
         own_loop = not uses_library and _has_own_loop(workload)
         found = (_expect(workload, case, own_loop, uses_library or own_loop) for case in cases(workload))
         expected = dict(filter(None, found))
@@ -89,6 +89,15 @@ def _expect(workload: Workload, case: Case, own_loop: bool, generates: bool) -> 
             if case.name != SHUFFLED:
                 raise
             return None  # The order of its values matters to the model.
+
+
+def _calls_generate(workload: Workload) -> bool:
+    """Whether it generates through Transformers."""
+    if not generators(workload.model):
+        return False
+    with forced(workload.model) as steps:
+        workload(clone(workload.calls[0]))
+    return bool(steps)
 
 
 def _has_own_loop(workload: Workload) -> bool:

@@ -1,16 +1,18 @@
 """Puts an unmodified model into one of PyTorch's own modes, as a user who knows them would."""
 
+import copy
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 
 from kernelgrove.core import recording
 from kernelgrove.core.recording import clone
+from kernelgrove.core.runtime._conditions import is_capturing
 from kernelgrove.core.types import Device
-from kernelgrove.core.verify.forcing import forced, generators
+from kernelgrove.core.verify.forcing import generators
 from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.observe import watch
@@ -23,23 +25,9 @@ def open_workload(snapshot: str, device: Device) -> Workload:
     return workload
 
 
-def calls_generate(workload: Workload) -> bool:
-    """Whether it generates through Transformers."""
-    if not generators(workload.model):
-        return False
-    with forced(workload.model) as steps:
-        workload(clone(workload.calls[0]))
-    return bool(steps)
-
-
 def compile_stock(workload: Workload, mode: str) -> None:
     """`torch.compile(model)` alone would leave `generate`, or any method but `forward`, running eagerly."""
-    static = [module for module in generators(workload.model) if getattr(module, "_can_compile_fullgraph", False)]
-    if static and calls_generate(workload):
-        config = importlib.import_module("transformers").CompileConfig(mode=mode)
-        config._compile_all_devices = True
-        for module in static:
-            module.generation_config.update(cache_implementation="static", compile_config=config)
+    if workload.run and _compile_generation(workload, mode):
         return
     for path in _entries(workload):
         module = workload.model.get_submodule(path)
@@ -91,7 +79,7 @@ def locked_unless_compiling(device: Device) -> Iterator[None]:
             hold(before)
 
     def begin(event: Any) -> None:
-        if event.callback_trigger == CallbackTrigger.DYNAMO and not torch.cuda.is_current_stream_capturing():
+        if event.callback_trigger == CallbackTrigger.DYNAMO and not is_capturing():
             hold(False)
 
     with lock, ExitStack() as undo:
@@ -103,6 +91,26 @@ def locked_unless_compiling(device: Device) -> Iterator[None]:
         undo.callback(vars(benchmarker).pop, "benchmark_gpu")
         hold(True)
         yield
+
+
+def _compile_generation(workload: Workload, mode: str) -> bool:
+    """Transformers' own way, over a static cache. It changes nothing if the workload's calls do not go that way."""
+    able = [module for module in generators(workload.model) if getattr(module, "_can_compile_fullgraph", False)]
+    if not able:
+        return False
+    compiled = importlib.import_module("transformers").CompileConfig(mode=mode)
+    compiled._compile_all_devices = True
+    originals = [module.generation_config for module in able]
+    for module in able:
+        module.generation_config = copy.deepcopy(module.generation_config)
+        module.generation_config.update(cache_implementation="static", compile_config=compiled)
+    with suppress(ValueError):  # The workload brings a cache of its own.
+        workload(clone(workload.calls[0]))
+        if any("_compiled_call" in vars(module) for module in able):
+            return True
+    for module, original in zip(able, originals, strict=True):
+        module.generation_config = original
+    return False
 
 
 def _entries(workload: Workload) -> list[str]:

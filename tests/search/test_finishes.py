@@ -1,0 +1,68 @@
+"""Which finishes are tried and kept, with a table of times in place of workers."""
+
+from types import SimpleNamespace
+
+import pytest
+import samples
+from samples import CPU, GPU, Planted
+
+from kernelgrove.core.types import Interval, Measurement
+from kernelgrove.profiling.model.field import Entrant
+from kernelgrove.search.finishes import fastest_first
+from kernelgrove.search.trials import Trials
+from kernelgrove.storage.store import Store
+
+MODEL, TARGETS, GRAPH = "kernels + compiled model", "kernels + compiled targets", "kernels + graph"
+
+
+class Tabled(Trials):
+    """Stock takes 10 ms. A finish that is not in the table fails to set up."""
+
+    def __init__(self, device, times, best="default"):
+        self.planted = planted = Planted(Store(), samples.target("a"), samples.target("b"), device=device)
+        self.nodes = [planted.add(root, name, samples.timed(2)) for name, root in planted.roots.items()]
+        baselines = SimpleNamespace(field=SimpleNamespace(device=device), check=None, best=Entrant(best, best))
+        baselines.measurement = lambda mode: Measurement(mode, samples.timed(1).timing)
+        super().__init__(planted.store, planted.run, planted.trace, baselines)
+        self.times, self.tried = {best: 10} | times, []
+
+    def ready(self, trials):
+        self.tried += [trial.entrant.name for trial in trials]
+        return [trial for trial in trials if trial.entrant.name in self.times]
+
+    def duel(self, trial, rival, record=True):
+        ratio = self.times[rival.name] / self.times.get(trial.entrant.name, 1000)
+        return Interval(ratio, ratio * 0.97, ratio * 1.03)
+
+    def offers(self, inside=0.45):
+        return list(fastest_first(self, self.trial(self.nodes), {"": 1, "a": inside, "b": inside}))
+
+
+@pytest.mark.parametrize(
+    ("plain_ms", "inside", "tried"),
+    [(5, 0.45, []), (5, 0.2, [MODEL]), (9, 0.45, [MODEL]), (12, 0.45, [MODEL, TARGETS])],
+)
+def test_a_cpu_compiles_only_where_that_could_pay(plain_ms, inside, tried):
+    trials = Tabled(CPU, {"kernels": plain_ms})
+    trials.offers(inside)
+    assert trials.tried == tried
+
+
+def test_a_gpu_offers_the_fastest_finish_and_then_those_that_it_beat():
+    tuned = f"{MODEL} + graph (max-autotune)"
+    times = {"kernels": 12, GRAPH: 6, f"{MODEL} + graph": 5, f"{MODEL} (reduce-overhead)": 4.95, tuned: 4}
+    offers = Tabled(GPU, times, best="max-autotune").offers()
+    assert [trial.entrant.name for trial in offers] == [tuned, f"{MODEL} + graph", GRAPH, "kernels"]
+
+
+def test_targets_are_compiled_when_the_whole_model_cannot_be():
+    offers = Tabled(GPU, {"kernels": 12, GRAPH: 6, f"{TARGETS} + graph": 5}).offers()
+    assert offers[0].entrant.name == f"{TARGETS} + graph"
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_winner_that_does_not_help_is_dropped_unless_it_is_pinned(is_pinned):
+    trials = Tabled(CPU, {"kernels": 5, "kernels, but none for b": 4.5})
+    if is_pinned:
+        trials.store.decide(trials.nodes[1].id, "pin", "tester")
+    assert [node.target for node in trials.offers()[0].nodes] == (["a", "b"] if is_pinned else ["a"])
