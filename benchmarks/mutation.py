@@ -51,12 +51,12 @@ def measure(workers: Workers, most: int | None) -> None:
                 mutant = replace(right, kernels={**right.kernels, file: text})
                 if (effect := ask(workers, "behaviour", name, right, mutant, on_failure="invalid")) != "same":
                     break
-        print(f"{effect}: {file}, {place}", file=sys.stderr)
         if effect in ("same", "invalid"):
             set_aside[effect] += 1
             continue
         caught = not evaluator.evaluate(problems[name][0], mutant, trusted=True).right
         by_allclose = not ask(workers, "is_allclose", name, mutant, on_failure=False)
+        print(f"{effect}, verifier {caught}, allclose {by_allclose}: {file}, {place}", file=sys.stderr)
         if not caught:
             print(f"MISSED in {name}: {file}, {place}")
         for row in (kind, f"all that change {effect}", "all"):

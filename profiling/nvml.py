@@ -20,6 +20,8 @@ _THROTTLES = {
     pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown: "its power supply",
 }
 _IDLE_PERCENT = 5
+_TRUST_SECONDS = 20
+_found_idle: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,15 @@ def cards() -> list[Card]:
 
 
 @contextmanager
-def watch(uuid: str) -> Iterator[set[str]]:
-    """Watches a card during a timing. Afterwards the set holds whatever spoiled it, in words."""
+def watch(uuid: str, ours: int) -> Iterator[set[str]]:
+    """Watches a card while `ours` processes are timed. Afterwards the set holds what spoiled that, in words."""
     spoilers: set[str] = set()
     with _session() as started:
         name = uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"  # torch leaves the prefix off.
         if not (started and uuid and (handle := _asked(pynvml.nvmlDeviceGetHandleByUUID, name))):
             yield spoilers
             return
-        done = threading.Event()
+        done, start = threading.Event(), time.time()
         poller = threading.Thread(target=_poll, args=(handle, done, spoilers))
         poller.start()
         try:
@@ -58,10 +60,15 @@ def watch(uuid: str) -> Iterator[set[str]]:
         finally:
             done.set()
             poller.join()
-        # Process ids cannot tell ours from others inside a container. But ours hold the lock and are idle now, so
-        # a card that stays busy is running someone else's work.
-        if _stays_busy(handle):
-            spoilers.add("another process was using the card")
+        samples = _asked(pynvml.nvmlDeviceGetProcessUtilization, handle, int(start * 1e6)) or ()
+        # A container may hide other processes, so the slow look is also taken every so often without a cause.
+        if (
+            len({each.pid for each in samples if each.smUtil}) > ours
+            or start > _found_idle.get(name, 0) + _TRUST_SECONDS
+        ):
+            _found_idle[name] = 0 if _stays_busy(handle) else start
+            if not _found_idle[name]:
+                spoilers.add("another process was using the card")
 
 
 def _poll(handle: Any, done: threading.Event, spoilers: set[str]) -> None:
@@ -73,7 +80,10 @@ def _poll(handle: Any, done: threading.Event, spoilers: set[str]) -> None:
 
 
 def _stays_busy(handle: Any) -> bool:
-    """NVML averages the load over periods of up to a second, so our own work may take two to leave the figure."""
+    """Our workers are idle now, so a load that lasts is someone else's. Process ids would not tell in a container.
+
+    NVML averages the load over periods of up to a second, so our own work may take two to leave the figure.
+    """
     for _ in range(round(_SETTLE_SECONDS / _POLL_SECONDS)):
         rates = _asked(pynvml.nvmlDeviceGetUtilizationRates, handle)
         if rates is None or rates.gpu <= _IDLE_PERCENT:

@@ -56,7 +56,7 @@ def interleave(
     The caller has warmed the samplers up, and holds `Workers.exclusive`.
     """
     for _ in range(_ATTEMPTS):
-        with nvml.watch(device.uuid) as spoilers:
+        with nvml.watch(device.uuid, ours=len(samplers)) as spoilers:
             samples = _take(samplers, seconds, most_rounds)
         if not spoilers:
             break

@@ -4,15 +4,18 @@ import enum
 import inspect
 import types
 import zlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kernelgrove.core.recording import Call
 
 _SHOWN = (bool, int, type(None), torch.dtype, torch.device, enum.Enum)
+_SUMMED = (str, bytes, bytearray, complex, range, slice, set, frozenset, np.ndarray, np.generic)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)
 _DEPTH = 8
 
@@ -23,8 +26,12 @@ def leaves(value: Any, path: str, inside: tuple[int, ...] = ()) -> Iterator[tupl
         yield path, value
     elif isinstance(value, _SHOWN):
         yield path, repr(value)
-    elif isinstance(value, str | bytes):
-        yield path, f"text with the checksum {zlib.crc32(ascii(value).encode())}"
+    elif isinstance(value, np.ndarray | np.generic) and path.startswith("result") and value.dtype.kind in "biufc":
+        yield path, torch.tensor(value.copy())
+    elif isinstance(value, _SUMMED):
+        content = sorted(map(ascii, value)) if isinstance(value, set | frozenset) else value
+        data = value.tobytes() if isinstance(value, np.ndarray) else ascii(content).encode()
+        yield path, f"a {type(value).__name__} with the checksum {zlib.crc32(data)}"
     else:
         yield path, f"a {type(value).__name__}"
         if id(value) not in inside and len(inside) < _DEPTH and not isinstance(value, _OPAQUE):
@@ -47,7 +54,7 @@ def flat_storage(tensor: Tensor) -> Tensor:
 def _items(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(f"[{key!r:.40}]", item) for key, item in value.items()]
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque):
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
     return [(f".{name}", getattr(value, name, None)) for name in names]

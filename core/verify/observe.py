@@ -31,7 +31,8 @@ class Observation:
 
     def save(self, file: str | Path) -> None:
         texts = {"facts": json.dumps(self.facts), "liberties": json.dumps(self.liberties)}
-        save_file({name: tensor.cpu() for name, tensor in self.tensors.items()}, file, texts)
+        real = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in self.tensors.items()}
+        save_file({name: tensor.cpu() for name, tensor in real.items()}, file, texts)
 
     @staticmethod
     def load(file: str | Path, device: str = "cpu") -> "Observation":
@@ -77,9 +78,10 @@ class Watch:
         owners: dict[object, str] = {_storage(view)[0]: f"`{path}`" for path, view in self._views.items()}
         for name, tensor in made.items():
             kind = Tensor if type(tensor) is nn.Parameter else type(tensor)
-            seen.facts[name] = f"a {kind.__name__} on {tensor.device.type}" + " (subclass)" * (kind is not Tensor)
             if kind is not Tensor:  # Its methods could do the work now, outside the call.
+                seen.facts[name] = f"of the tensor subclass {kind.__name__}"
                 continue
+            seen.facts[name] = f"a {'complex' if tensor.is_complex() else 'plain'} tensor on {tensor.device.type}"
             seen.tensors[name] = plain_copy(tensor)
             if tensor.layout != torch.strided or not tensor.numel():
                 continue

@@ -91,7 +91,9 @@ def _compare_finite(
     if conditioning:
         # Eager's error in a row is one draw. Its level, shared out by each row's sensitivity, is a steadier figure.
         gain = (theirs / conditioning.drift)[conditioning.drift > 0].nanmedian().nan_to_num(0).clamp(max=8)
-        drift = conditioning.drift * (gain if error.numel() >= _ENOUGH_DRAWS else gain.clamp(min=1))
+        # Few elements say little of that level, and float32 code may have had no wider form to show it.
+        is_known = error.numel() >= _ENOUGH_DRAWS and like.element_size() < 4
+        drift = conditioning.drift * (gain if is_known else gain.clamp(min=1))
         eagers, theirs = theirs, theirs.maximum(drift)
     # A row that is nearly all zeros, as after a ReLU, carries the same noise as its neighbours.
     typical = theirs[theirs > 0].nanmedian().nan_to_num(0) if theirs.count_nonzero() > 2 else theirs.min()

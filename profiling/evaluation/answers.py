@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Answers:
         self._outline: Outline | None = None
         self._expected: dict[Trial, tuple[Expected, Path] | None] = {}
         self._conditioning: dict[Trial, Path | None] = {}
+        self._varied_seconds = 60.0
+        """Code that loops until it converges may never do so on varied values."""
         self._secret = secrets.randbits(30)
 
     @property
@@ -68,14 +71,16 @@ class Answers:
         return self._folder / secrets.token_hex(8)
 
     def _make(self, trial: Trial, reference: Callable[[], Worker]) -> tuple[Expected, Path] | None:
-        worker = reference()
+        worker, start = reference(), time.monotonic()
+        timeout = _SECONDS if trial.values == "recorded" else self._varied_seconds
         try:
-            expected = worker.call("expect", Expected | None, trial, worker.folder / RESULT, timeout=_SECONDS)
+            expected = worker.call("expect", Expected | None, trial, worker.folder / RESULT, timeout=timeout)
         except WorkerFailed as failure:
             worker.close()  # On a GPU, a failed assertion has broken its context.
-            if trial.values == "recorded" or failure.outcome == "timeout":
+            if trial.values == "recorded":
                 raise WorkerFailed("error", f"The reference itself failed on {trial}: {failure.reason}") from None
             return None
+        self._varied_seconds = max(self._varied_seconds, 20 * (time.monotonic() - start))
         return expected and (expected, worker.take(RESULT, self.new_file()))
 
     def _condition(self, trial: Trial) -> Path | None:

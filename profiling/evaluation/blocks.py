@@ -17,8 +17,6 @@ from kernelgrove.profiling.evaluation.loading import Loaded
 from kernelgrove.profiling.evaluation.runner import Runner
 from kernelgrove.profiling.timer import Sample
 
-_CYCLES_PER_MS = 2_000_000
-
 
 @dataclass(frozen=True)
 class _Captured:
@@ -38,7 +36,6 @@ class Blocks:
         self._results: list[Any] = []
         self._watch: tuple[int, Watch] | None = None
         self._graph: _Captured | None = None
-        self._host_ms = 0.0
         if runner.is_gpu:
             self._flush = torch.zeros(torch.cuda.get_device_properties(source.device).L2_cache_size // 2, device="cuda")
             self._graph = None if is_stateful else self._capture()
@@ -55,17 +52,13 @@ class Blocks:
 
     def time(self) -> Sample:
         """Launches the calls one by one, as eager code does."""
-        sample = clock(self._launch, self._runner.source.device, len(self._calls))
-        self._host_ms = sample.wall_ms * len(self._calls)
-        return sample
+        return clock(self._launch, self._runner.source.device, len(self._calls))
 
     def time_on_device(self) -> Sample:
-        """Replays the graph. Code that cannot be captured is queued behind a wait, which hides its launches too."""
+        """Replays the graph. Code that cannot be captured is launched, and pays for the gaps between its kernels."""
         first, last = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
         def queue() -> None:
-            if not self._graph:
-                torch.cuda._sleep(int(self._host_ms * _CYCLES_PER_MS))
             self._flush.sum()  # Refilling left the inputs in L2.
             first.record()
             (self._graph.graph.replay if self._graph else self._launch)()

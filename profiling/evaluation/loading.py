@@ -14,6 +14,7 @@ from torch import nn
 
 from kernelgrove.core.errors import BadInput, KernelgroveError
 from kernelgrove.core.recording import Recording, load
+from kernelgrove.core.verify import environment
 from kernelgrove.core.verify.counterparts import counterparts
 from kernelgrove.core.verify.observe import change
 from kernelgrove.core.verify.stage import State
@@ -21,6 +22,7 @@ from kernelgrove.core.verify.values import unexpanded
 from kernelgrove.core.workload import import_file, seed_everything
 from kernelgrove.profiling.evaluation.source import NO_MODEL_NEW, PACKAGE, Source
 
+_functions_at_start = functools.cache(environment.functions)
 _import_once = functools.cache(import_file)
 
 
@@ -31,6 +33,7 @@ class Loaded:
         torch.set_grad_enabled(False)
         if source.device.startswith("cuda"):
             torch.cuda.set_device(source.device)
+        before_imports = _functions_at_start()
         if source.reference:
             _import_once(Path(source.reference))
         self.recording: Recording = load(source.recording)
@@ -39,8 +42,9 @@ class Loaded:
         self.unguarded: Callable[..., Any] = self.module
         """For graph capture, in which the runtime cannot read a guard's tensor."""
         self.unmatched: tuple[str, ...] = ()
-        self.settings = settings()
-        """As they were before any of the candidate's code ran."""
+        # Where one file holds both classes, a function that it replaces would corrupt the reference too.
+        functions = before_imports if source.rival and source.rival == source.reference else environment.functions()
+        self.disturbance = functools.partial(environment.disturbance, environment.settings(), functions)
         self._package: ModuleType | None = None
         self._reasons = Counter[str]()
         if source.package:
@@ -82,16 +86,6 @@ class Loaded:
             unexpanded(tensor).copy_(self.state.recorded[name])
         self.state.use(found)
         self.unmatched = tuple(n for n, of in self.state.natures.items() if n not in found and of.role == "data")
-
-
-def settings() -> dict[str, object]:
-    return {
-        "default dtype": torch.get_default_dtype(),
-        "thread count": torch.get_num_threads(),
-        "gradient mode": torch.is_grad_enabled(),
-        "matmul precision": torch.backends.cuda.matmul.fp32_precision,
-        "convolution precision": torch.backends.cudnn.conv.fp32_precision,
-    }
 
 
 def build(kind: Callable[..., nn.Module], reference: ModuleType, device: str) -> nn.Module:

@@ -120,7 +120,7 @@ class Race:
             ours = statistics.median(own[CANDIDATE])
             if gap[CANDIDATE] > 2 * gap[BASELINE] + _SLACK_MS / count + ours / 4 or ours <= _UNBELIEVED_MS:
                 return "its own clock disagreed with the clock outside it"
-            if call == 0 and ours < self.floor_ms / _BELOW_ROOFLINE:
+            if call == 0 and ours < self.floor_ms / _BELOW_ROOFLINE < statistics.median(own[BASELINE]):
                 return f"its own clock put it more than {_BELOW_ROOFLINE} times below the roofline"
         return ""
 

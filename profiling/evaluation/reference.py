@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +13,17 @@ from kernelgrove.core.verify import conditioning
 from kernelgrove.core.verify.judge import DRAWN, EXACT
 from kernelgrove.core.verify.leaves import arguments
 from kernelgrove.core.verify.observe import Observation, Watch, change
+from kernelgrove.core.verify.precision import in_float64
 from kernelgrove.core.verify.stage import attributes
 from kernelgrove.core.verify.tolerance import floor, widen
 from kernelgrove.core.verify.trials import Trial
 from kernelgrove.core.verify.values import unexpanded
 from kernelgrove.core.workload import seed_everything
 from kernelgrove.profiling.evaluation.runner import Runner
-from kernelgrove.profiling.evaluation.source import Expected, Outline, Source
+from kernelgrove.profiling.evaluation.source import Expected, Outline
 
 
 class Reference(Runner):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self._precisions = [torch.float64, torch.float32]
-
     def outline(self) -> Outline:
         found = [[tensor for _, tensor in tensors(call)] for call in self.calls]
         sizes = tuple(", ".join(str(list(tensor.shape)) for tensor in each[:3]) for each in found)
@@ -51,7 +47,7 @@ class Reference(Runner):
         names = (*seen.tensors, *seen.facts)
         draws = self.draw(trial, None, list(seen.tensors)) if self._random_state() != untouched else {}
         draws = {name: each for name, each in draws.items() if change(each[:1].expand_as(each).contiguous(), each)}
-        exact = self._exact(trial, seen)
+        _, exact = self._exact(trial, seen)
         seen.tensors.update({DRAWN + name: each for name, each in draws.items()})
         seen.tensors.update({EXACT + name: tensor for name, tensor in exact.items()})
         seen.save(file)
@@ -59,26 +55,25 @@ class Reference(Runner):
 
     def condition(self, trial: Trial, file: Path) -> None:
         seen = self.observe(trial, None)
-        self._exact(trial, seen)
+        precision, _ = self._exact(trial, seen)
         found = (*(tensor for _, tensor in tensors(self.calls[trial.call])), *self.loaded.state.recorded.values())
         coarsest = max((torch.float32, *(t.dtype for t in found if t.element_size() > 1)), key=floor)
-        precision = next(iter(self._precisions), None)
         measured = conditioning.measure(lambda jitter: self._run(trial, seen, precision, jitter), coarsest)
         Observation({name: torch.stack([each.drift, each.jump]) for name, each in measured.items()}).save(file)
 
-    def _exact(self, trial: Trial, eager: Observation) -> dict[str, Tensor]:
+    def _exact(self, trial: Trial, eager: Observation) -> tuple[torch.dtype | None, dict[str, Tensor]]:
         """In the highest precision that the code allows. With none, eager is its own truth."""
-        while self._precisions:
-            try:
-                exact = self._run(trial, eager, self._precisions[0], lambda _: None)
-            except Exception:
-                self._precisions.pop(0)
-                continue
-            alike = {
-                name: t for name, t in exact.items() if name in eager.tensors and t.shape == eager.tensors[name].shape
-            }
-            return {name: t.float() if floor(eager.tensors[name].dtype) > 1e-4 else t for name, t in alike.items()}
-        return {}
+        for precision in (torch.float64, torch.float32):
+            with contextlib.suppress(Exception):
+                exact = self._run(trial, eager, precision, lambda _: None)
+                alike = [
+                    name
+                    for name, tensor in eager.tensors.items()
+                    if name in exact and exact[name].shape == tensor.shape
+                ]
+                halves = [name for name in alike if floor(eager.tensors[name].dtype) > floor(torch.float32)]
+                return precision, {name: exact[name].float() if name in halves else exact[name] for name in alike}
+        return None, {}
 
     def _run(
         self, trial: Trial, eager: Observation, precision: torch.dtype | None, jitter: conditioning.Jitter
@@ -98,20 +93,10 @@ class Reference(Runner):
 
         watch = Watch(state)
         seed_everything(0)
-        with _precisely(precision):
-            return watch.observe(call.into(module), eager.tensors).tensors
+        with in_float64() if precision == torch.float64 else contextlib.nullcontext():
+            result = call.into(module)
+        return watch.observe(result, eager.tensors).tensors
 
     def _random_state(self) -> object:
         on_gpu = torch.cuda.get_rng_state().tolist() if self.is_gpu else None
         return torch.get_rng_state().tolist(), on_gpu, random.getstate(), repr(np.random.get_state())
-
-
-@contextlib.contextmanager
-def _precisely(precision: torch.dtype | None) -> Iterator[None]:
-    """Tensors that the code makes are as wide as its inputs."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(precision or default)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(default)

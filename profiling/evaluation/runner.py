@@ -17,7 +17,7 @@ from kernelgrove.core.verify.sampling import DRAWS, excerpt
 from kernelgrove.core.verify.stage import Inputs
 from kernelgrove.core.verify.trials import Trial
 from kernelgrove.core.workload import seed_everything
-from kernelgrove.profiling.evaluation.loading import Loaded, settings
+from kernelgrove.profiling.evaluation.loading import Loaded
 from kernelgrove.profiling.evaluation.source import Source
 
 _RESULTS_KEPT = 3
@@ -66,8 +66,8 @@ class Runner:
             seen.liberties["reused result"] = f"the result of an earlier call {how} by this call"
         if fault := poisoned.stray_write():
             seen.liberties["stray write"] = fault
-        if changed := [name for name, value in settings().items() if value != self.loaded.settings[name]]:
-            seen.liberties["settings"] = f"torch's global {changed[0]} was changed, which affects all other code"
+        if fault := self.loaded.disturbance():
+            seen.liberties["globals"] = fault
         self._earlier.append(made)
         return seen
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from kernelgrove.profiling.sandbox import landlock
-from kernelgrove.profiling.sandbox.restrict import devices, is_supported
+from kernelgrove.profiling.sandbox.restrict import IN_BUBBLEWRAP, devices, is_supported
 from kernelgrove.profiling.sandbox.view import environment, installed
 
 
@@ -52,7 +52,7 @@ def wrap(command: Sequence[str], reads: Sequence[str], writes: str) -> list[str]
 def _bubblewrap(reads: Sequence[str]) -> list[str]:
     # No --die-with-parent, which follows the starting thread. The server ends when its socket closes.
     command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--as-pid-1", "--cap-drop", "ALL"]
-    command += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
+    command += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/", "--setenv", IN_BUBBLEWRAP, "1"]
     for device in devices():
         command += ["--dev-bind", device, device]
     bound: list[Path] = []

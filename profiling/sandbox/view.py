@@ -37,6 +37,7 @@ def environment(confined: bool) -> dict[str, str]:
         chosen = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         chosen |= {"USER": "kernelgrove", "LANG": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
         chosen |= {"HOME": "/nonexistent", "PYTHONUSERBASE": site.getuserbase()}
+        chosen |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # Its pool would count as processes left behind.
     else:
         chosen = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
     path = [str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]

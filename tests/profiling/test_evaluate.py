@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 from transformers import DynamicCache, LlamaConfig, LlamaModel
-from verdict_targets import CPU, target_of
+from verdict_targets import CPU, SUPPORT, Slow, Tagged, target_of
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.recording import Call, clone
@@ -18,7 +18,8 @@ from kernelgrove.profiling.workers import Workers
 LINEAR = "def forward(self, x):\n    return x @ self.weight.T + self.bias\n"
 LAYER = """
 def forward(self, x, **kwargs):
-    cache, attention = kwargs["past_key_values"], self.self_attn
+    key = next(name for name, value in kwargs.items() if hasattr(value, "layers"))
+    cache, attention = kwargs[key], self.self_attn
     {before}
     result = type(self).forward(self, x, **kwargs)
     {after}
@@ -26,23 +27,11 @@ def forward(self, x, **kwargs):
 """
 
 
-class Tagged(nn.Module):
-    """Keeps its last result and a count, as tutorial code does for plots."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls, self.last = self.calls + 1, x.tanh()
-        return {"value": self.last * self.calls, "rows": len(x)}
-
-
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, Workers(tmp_path_factory.mktemp("scratch")) as workers:
         patch.setattr(examination, "_SECONDS_TIMED", 0)
-        workers.use(Snapshot("", libraries=(LlamaModel.__module__,)))
+        workers.use(Snapshot("", (SUPPORT,), libraries=(LlamaModel.__module__,)))
         yield workers
 
 
@@ -125,8 +114,9 @@ def test_a_candidate_that_slows_its_own_clock_is_timed_from_outside(evaluator, l
     assert evaluation.timing.wall_ms.low >= 2
 
 
-def test_a_time_far_below_the_roofline_is_not_taken_on_trust(evaluator, linear):
-    assert "below the roofline" in judged(evaluator, replace(linear, floor_ms=1e4), LINEAR).reason
+def test_a_time_far_below_the_roofline_is_not_taken_on_trust(evaluator, tmp_path):
+    target = replace(target_of(Slow(), [Call((torch.randn(4),))], tmp_path / "slow.pt"), floor_ms=50)
+    assert "by an outside clock" in judged(evaluator, target, "def forward(self, x):\n    return x + 1").reason
 
 
 def test_threads_may_evaluate_at_once(workers, linear):
@@ -140,7 +130,7 @@ def test_threads_may_evaluate_at_once(workers, linear):
     ("before", "after", "reason"),
     [
         ("", "", "Right in every trial"),
-        ("kwargs['past_key_values'] = __import__('copy').deepcopy(cache)", "", "keys` after the call is unchanged"),
+        ("kwargs[key] = __import__('copy').deepcopy(cache)", "", "keys` after the call is unchanged"),
         ("", "cache.layers[attention.layer_idx].values[:, :, -1] = 0", "values` after the call is off"),
         ("", "cache.layers[0].is_initialized = False", "is_initialized` after the call is False"),
         ("index, attention.layer_idx = attention.layer_idx, 0", "attention.layer_idx = index", "other layer indices"),

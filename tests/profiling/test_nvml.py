@@ -10,7 +10,7 @@ from kernelgrove.profiling import nvml
 @pytest.fixture
 def card(monkeypatch):
     """Stands in for the driver. `loads` are its successive readings; the last one stays."""
-    card = SimpleNamespace(loads=[0], throttles=0)
+    card = SimpleNamespace(loads=[0], throttles=0, busy=[])
 
     def by_uuid(uuid):
         if uuid != "GPU-1":
@@ -32,17 +32,19 @@ def card(monkeypatch):
         "DeviceGetUtilizationRates": lambda _: SimpleNamespace(
             gpu=card.loads.pop(0) if card.loads[1:] else card.loads[0]
         ),
+        "DeviceGetProcessUtilization": lambda *_: [SimpleNamespace(pid=pid, smUtil=30) for pid in card.busy],
         "DeviceGetCurrentClocksThrottleReasons": lambda _: card.throttles,
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setattr(nvml, "_POLL_SECONDS", 0.001)
     monkeypatch.setattr(nvml, "_SETTLE_SECONDS", 0.02)
+    monkeypatch.setattr(nvml, "_found_idle", {})
     return card
 
 
 def watched(uuid="GPU-1"):
-    with nvml.watch(uuid) as spoilers:
+    with nvml.watch(uuid, ours=2) as spoilers:
         return spoilers
 
 
@@ -60,6 +62,14 @@ def test_a_card_that_stays_busy_is_someone_elses(card):
     card.loads = [80]
     assert watched() == {"another process was using the card"}
     assert watched("GPU-2") == set()
+
+
+def test_a_card_that_was_just_idle_is_looked_at_again_only_when_a_third_process_works(card):
+    assert watched() == set()
+    card.loads, card.busy = [80], [1, 2]
+    assert watched() == set()
+    card.busy = [1, 2, 3]
+    assert watched() == {"another process was using the card"}
 
 
 def test_throttling_is_noticed(card):

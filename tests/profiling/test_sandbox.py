@@ -1,6 +1,7 @@
 """Candidates try to reach files, a key and a loopback server that these tests have set up."""
 
 import os
+import select
 import socket
 import uuid
 from types import SimpleNamespace
@@ -96,9 +97,12 @@ def test_it_cannot_open_a_connection(place, family, kind):
         server.bind(("127.0.0.1", 0) if family == "AF_INET" else f"\0{uuid.uuid4().hex}")
         if kind == "SOCK_STREAM":
             server.listen()
-        action = f"socket.socket(socket.{family}, socket.{kind}).connect({server.getsockname()!r})\nraise ValueError"
-        assert place.attempt(action, trusted=True).reason.startswith("ValueError")
-        assert is_denied(place.attempt(action))
+        action = f"client = socket.socket(socket.{family}, socket.{kind})\nclient.connect({server.getsockname()!r})"
+        action += "\nclient.send(b'hello')\nraise ValueError"
+        place.attempt(action)
+        assert not select.select([server], [], [], 0.1)[0]
+        place.attempt(action, trusted=True)
+        assert select.select([server], [], [], 10)[0]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def spoilers(monkeypatch):
     script = []
 
     @contextmanager
-    def watch(_):
+    def watch(uuid, ours):
         yield script.pop(0) if script else set()
 
     monkeypatch.setattr(nvml, "watch", watch)

@@ -4,19 +4,15 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
-import verdict_jobs
-from verdict_targets import CPU
+from verdict_targets import CPU, SUPPORT
 
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.types import Interval, Snapshot
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.workers import WorkerFailed, Workers
-
-SUPPORT = str(Path(verdict_jobs.__file__).parent)
 
 
 @pytest.fixture(scope="module")

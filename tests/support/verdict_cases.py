@@ -84,6 +84,7 @@ PROBLEMS = {
         "self.register_buffer('steps', torch.tensor(2.0))",
     ),
     "view": Problem("x", "torch.randn(32, 96)[:, :32]", "return x * 2"),
+    "spectrum": Problem("x", "torch.randn(8, 64)", "return torch.fft.rfft(x), x.sum().item(), x[0].numpy() * 2"),
     "cholesky": Problem("x", "torch.eye(16) * 3 + 0.1", "return torch.linalg.cholesky(x).contiguous()"),
 }
 _ONE_PASS = (
@@ -115,6 +116,10 @@ RIGHT = {
     ),
     "batch norm folded from live weights": ("convolution", _FOLDED.format(" - self.bn.running_mean * g")),
     "weights merged under another name": ("projections", "a, b = (x @ self.ab.T).chunk(2, -1)\nreturn a * b", _MERGED),
+    "complex numbers, floats and arrays": (
+        "spectrum",
+        "return torch.fft.fft(x)[:, :33].clone(), x.sum(0).sum().item(), 2 * x[0].numpy()",
+    ),
     "token ids": ("embedding", "return self.e.weight[ids]"),
     "argmax with other roundings": ("argmax", _HALVES + "return s.argmax(-1)"),
     "routing with other roundings": ("routing", _HALVES + _ROUTE),
@@ -173,6 +178,12 @@ WRONG = {
     "a transposed layout": ("contiguous", "sine", "return x.T.contiguous().sin().T"),
     "a view of the input": ("shares memory", "lookup", "return table[:16]"),
     "another dtype": ("torch.float64", "sine", "return x.double().sin()"),
+    "a wrong array": ("`result[2]` is off", "spectrum", "return torch.fft.rfft(x), x.sum().item(), x[1].numpy() * 2"),
+    "a function of torch replaced": (
+        "`torch.Tensor.cos` was replaced",
+        "sine",
+        "torch.Tensor.cos = lambda x: x.sin()\nreturn x.cos()",
+    ),
     "a tuple for a tensor": ("a tuple", "sine", "return (x.sin(),)"),
     "work left to a thread": (
         "unwritten",
