@@ -70,9 +70,9 @@ class Trials:
         """Raises `WorkerFailed` unless the trial really ran as its plan says."""
         served = self.field.ask(trial.entrant, "served", Served)
         if trial.nodes and not any(served.targets.values()):
-            raise WorkerFailed("error", f"Its kernels served no call: {_first(served.reasons)}")
+            raise WorkerFailed("error", f"Its kernels served no call: {_listed(served.reasons)}")
         if trial.finish.graph and "replayed" not in served.whole_calls:
-            raise WorkerFailed("error", f"No graph was replayed: {_first(served.whole_calls)}")
+            raise WorkerFailed("error", f"No graph was replayed: {_listed(served.whole_calls)}")
         return served
 
     def idle(self, trial: Trial) -> list[Node]:
@@ -80,7 +80,7 @@ class Trials:
         served = self.field.ask(trial.entrant, "served", Served)
         idle = [node for node in trial.nodes if not served.targets.get(module_name(self.target(node)))]
         for node in idle:
-            self.log(f"Left out node {node.id}: it serves no call of {node.target}. {_first(served.reasons)}")
+            self.log(f"Left out node {node.id}: it serves no call of {node.target}. {_listed(served.reasons)}")
         return idle
 
     def ready(self, trials: Sequence[Trial]) -> Iterator[Trial]:
@@ -137,5 +137,5 @@ def finish_name(finish: Finish) -> str:
     return name if finish.mode == "default" else f"{name} ({finish.mode})"
 
 
-def _first(reasons: Iterable[str]) -> str:
-    return next(iter(reasons), "no patched module was called")[:500]
+def _listed(reasons: Iterable[str]) -> str:
+    return "; ".join(reasons)[:500] or "no patched module was called"

@@ -47,7 +47,7 @@ def observe(workload: Workload, call: Call, own_loop: bool, seed: int = 0) -> Na
         # What a caller's own loop made of forced scores says nothing about the model.
         found = changes() if own_loop else {**returned(result), **_floats(result, workload), **changes()}
         if steps:
-            found["the logits"] = torch.cat([step.reshape(-1, step.shape[-1]) for step in steps])
+            found["the sequence of logits"] = torch.cat([step.reshape(-1, step.shape[-1]) for step in steps])
         return dict(_thinned(name, tensor) for name, tensor in found.items())
 
 

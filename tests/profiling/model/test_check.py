@@ -154,7 +154,7 @@ def test_generation_is_compared_on_forced_logits(options, tmp_path):
     assert not check.character.remarks
     check.assert_accepts([f"{path}.mlp" for path in LLAMA], fused)
     verdict = check.outputs(LLAMA, then(lambda y: -y if y.shape[1] == 1 else y))  # Wrong only after the prompt.
-    assert not verdict.accepted and "the logits" in verdict.reason
+    assert not verdict.accepted and "logits" in verdict.reason
 
 
 def test_a_sampling_loop_of_the_users_own_is_forced_too(tmp_path):
