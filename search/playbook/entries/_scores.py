@@ -2,19 +2,21 @@
 
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from kernelgrove.core.tape.graph import CASTS, Tape, ancestors, argument, is_tensor, notes, only_user, op, value
+from kernelgrove.core.tape.graph import CASTS, Kernel, Tape, ancestors, argument, is_tensor, notes, only_user, op, value
 from kernelgrove.core.tape.printer import can_check_early
 from kernelgrove.core.tape.sizes import is_constant
+from kernelgrove.search.playbook.kernels.regrouped import regrouped
 
 _SWALLOWS_SCORES = -1e30  # Adding such a fill gives what filling gives, in a row that is all masked too.
 _HIDES_A_KEY = -1e4
-_PRODUCTS = ("matmul", "einsum")
+_PRODUCTS = ("matmul", "einsum", "baddbmm")
+_BETWEEN = {*CASTS, "mul", "div", "add", "masked_fill", "where", "contiguous"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Mask:
     """None if the tensor is added."""
     hides: bool = False
     """Whether true means hidden."""
+    groups: tuple[Any, ...] | None = None
+    """The leading sizes that the scores were reshaped to when it was applied."""
 
 
 @dataclass
@@ -48,10 +52,28 @@ def parse_scores(tape: Tape, node: Node) -> Scores | None:
             return None
         node = inner
     scores.steps.append(node)
-    if not (operands := product_operands(tape, node)):
+    if not (operands := _peel_baddbmm(node, scores) if op(node) == "baddbmm" else product_operands(tape, node)):
         return None
     scores.q, scores.k = _unscaled(operands[0], scores), _transposed(tape, _unscaled(operands[1], scores), node)
     return scores
+
+
+def regroups(node: Node) -> bool:
+    """Whether it reshapes only the dimensions before the queries and the keys."""
+    if op(node) != "reshape" or node.op != "call_method" or not len(node.args) - 1 == value(node).ndim > 2:
+        return False
+    return [shape[-2:] for shape in notes(node).sizes] == [s[-2:] for s in notes(node.all_input_nodes[0]).sizes]
+
+
+def _peel_baddbmm(node: Node, scores: Scores) -> tuple[Node, Node] | None:
+    bias, a, b = (argument(node, at, name) for at, name in enumerate(("input", "batch1", "batch2")))
+    beta, alpha = (_number(node.kwargs.get(name, 1)) for name in ("beta", "alpha"))
+    if beta is None or alpha is None or not 0 < alpha < math.inf or len(node.args) > 3:
+        return None
+    if beta:
+        scores.masks.append(Mask(bias, scores.scale * beta))
+    scores.scale *= alpha
+    return a, b
 
 
 def product_operands(tape: Tape, node: Node) -> tuple[Node, Node] | None:
@@ -73,6 +95,9 @@ def _peel(node: Node, scores: Scores) -> Node | None:
     name, args = op(node), node.args
     if name in CASTS or name == "contiguous":
         return node.all_input_nodes[0]
+    if regroups(node):
+        scores.masks = [replace(mask, groups=mask.groups or node.args[1:-2]) for mask in scores.masks]
+        return node.all_input_nodes[0]
     if scaled := _scaled(node):
         scores.scale *= scaled[1]
         return scaled[0]
@@ -93,10 +118,10 @@ def _peel(node: Node, scores: Scores) -> Node | None:
     return None
 
 
-def _last_product(node: Node) -> int:
+def _last_product(node: Node) -> list[int]:
     """How directly it comes from a product: the scores do so more than a bias, whose path holds other steps."""
-    chain = ancestors(node, lambda n: op(n) in {*CASTS, "mul", "div", "add", "masked_fill", "where", "contiguous"})
-    return sum(op(step) in _PRODUCTS for step in chain)
+    chains = ancestors(node, lambda n: op(n) in _BETWEEN), ancestors(node, lambda n: op(n) in _BETWEEN or regroups(n))
+    return [sum(op(step) in _PRODUCTS for step in chain) for chain in chains]
 
 
 def _number(item: Any) -> float | None:
@@ -131,14 +156,15 @@ def _transposed(tape: Tape, node: Node, before: Node) -> Node:
 
 def build_mask(tape: Tape, scores: Scores, before: Node) -> Node | None:
     """The one mask that fused attention takes in place of all of them, if there is one with the same meaning."""
-    dtype, only = value(scores.q).dtype, scores.masks[0]
-    if len(scores.masks) == 1 and only.fill is not None and not -math.inf < only.fill <= _SWALLOWS_SCORES:
+    masks = [replace(mask, tensor=_ungrouped(tape, mask, scores.q, before)) for mask in scores.masks]
+    dtype, only = value(scores.q).dtype, masks[0]
+    if len(masks) == 1 and only.fill is not None and not -math.inf < only.fill <= _SWALLOWS_SCORES:
         shown = tape.add(before, operator.invert, only.tensor) if only.hides else only.tensor
         if only.fill > -math.inf and not _guard_rows(tape, shown, before):
             return None
         return _two_dimensions(tape, shown, before)
     total: Any = 0.0
-    for mask in reversed(scores.masks):
+    for mask in reversed(masks):
         if mask.fill is None:
             term = mask.tensor if mask.scale == 1 else tape.add(before, operator.mul, mask.tensor, mask.scale)
             total = tape.add(before, operator.add, total, term) if isinstance(total, Node) else term
@@ -152,6 +178,13 @@ def build_mask(tape: Tape, scores: Scores, before: Node) -> Node | None:
             return None
         total = tape.add(before, "to", total, dtype)
     return _two_dimensions(tape, total, before)
+
+
+def _ungrouped(tape: Tape, mask: Mask, q: Node, before: Node) -> Node:
+    if mask.groups is None or value(mask.tensor).ndim <= 2:
+        return mask.tensor
+    like = regrouped(value(mask.tensor), list(map(value, mask.groups)), value(q))
+    return tape.add(before, Kernel("regrouped", "regrouped"), mask.tensor, mask.groups, q, like=like)
 
 
 def _two_dimensions(tape: Tape, mask: Node, before: Node) -> Node:

@@ -64,6 +64,4 @@ def _replace_with_sum(
     normed, summed = tape.item(output, call, 0, output), tape.item(output, call, 1, total)
     notes(normed).restrided = notes(summed).restrided = True
     tape.replace(output, normed, (*steps, total, *(term for term in total.all_input_nodes if term is not args[0])))
-    tape.prune()
-    if total.users:
-        tape.replace(total, summed)
+    tape.replace(total, summed)

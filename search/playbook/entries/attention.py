@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from kernelgrove.core.tape.graph import CASTS, Tape, notes, only_user, op, users, value
 from kernelgrove.search.playbook.entries import Language, fits_kernel
-from kernelgrove.search.playbook.entries._scores import Scores, build_mask, parse_scores, product_operands
+from kernelgrove.search.playbook.entries._scores import Scores, build_mask, parse_scores, product_operands, regroups
 from kernelgrove.search.playbook.entries.softmax import find_softmaxes
 
 TITLE = "Fuse attention"
@@ -17,7 +17,7 @@ STAGE = 10
 def rewrite(tape: Tape, language: Language) -> None:
     for softmax in find_softmaxes(tape):
         weights, steps = softmax.output, list(softmax.steps)
-        while (output := only_user(weights)) and op(output) in {*CASTS, "contiguous"}:
+        while (output := only_user(weights)) and (op(output) in {*CASTS, "contiguous"} or regroups(output)):
             weights, steps = output, [*steps, output]
         if output is None or not set(users(softmax.source)) <= set(steps):
             continue

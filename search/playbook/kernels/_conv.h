@@ -83,6 +83,18 @@ class Finisher {
         });
     }
 
+    // Asks for the memory that finishing a panel will touch.
+    void prefetch(Int pixel, Int count, Int first) const {
+        if (a.out.dtype != FLOAT32) return;
+        const Addend& addend = e.residual ? e.residual : e.skip;
+        for (Int r = 0, at = pixel * a.filters + first; r < count; r++, at += a.filters) {
+            UNROLL for (Int i = 0; i < PANEL; i += 16) {
+                __builtin_prefetch((float*)a.out.data + at + i, 1);
+                if (addend.per_pixel) __builtin_prefetch((float*)addend.data + at + i);
+            }
+        }
+    }
+
    private:
     const Arguments& a;
     const Epilogue& e;
@@ -183,6 +195,29 @@ INLINE Panel panel_of(const Arguments& a, Int number) {
     const Int group = number / panels, place = number % panels;
     const Int begin = vectors * place / panels, end = vectors * (place + 1) / panels;
     return {group, group * size + begin * LANES, lesser(end * LANES, size) - begin * LANES, end - begin};
+}
+
+// Filters that are needed next. They are fetched from memory at an even pace, behind the arithmetic.
+struct Ahead {
+    const char* at;
+    Int pace;
+
+    // For `count` values from `start` on, over so many `steps` of a product.
+    Ahead(const Tensor& weight, Int start, Int count, Int steps) {
+        const Int bytes = weight.dtype == FLOAT32 ? 4 : 2;
+        at = (const char*)weight.data + start * bytes, pace = lesser(64, ceil_div(4 * count * bytes, greater(steps, 1)));
+    }
+};
+
+template <int V>
+INLINE void multiply_rows(Vec (&sums)[TALL][V], const float* const (&rows)[TALL], const float* weights, Int length,
+                          Ahead& ahead) {
+    Int k = 0;
+    _Pragma("GCC unroll 1") for (; k + 4 <= length; k += 4, ahead.at += ahead.pace) {
+        __builtin_prefetch(ahead.at, 0, 2);
+        UNROLL for (int i = 0; i < 4; i++) multiply(sums, rows, k + i, weights + (k + i) * V * LANES);
+    }
+    _Pragma("GCC unroll 1") for (; k < length; k++) multiply(sums, rows, k, weights + k * V * LANES);
 }
 
 // Calls body(vectors) with a compile-time constant.

@@ -26,13 +26,16 @@ static void pack(float* to, Int width, const float* const* filters, const Int* o
 // `starts` is [runs, TALL].
 template <int V>
 __attribute__((noinline)) static void multiply_tile(float* to, Int stride, const float* const* starts, Int offset,
-                                                    const float* weights, Depth depth) {
+                                                    const float* weights, Depth depth, Ahead& next) {
     Vec sums[TALL][V] = {};
+    Ahead ahead = next;
     for (Int run = 0; run < depth.runs; run++) {
         const float* rows[TALL];
         UNROLL for (int r = 0; r < TALL; r++) rows[r] = starts[run * TALL + r] + offset;
-        _Pragma("GCC unroll 4") for (Int k = 0; k < depth.length; k++, weights += V * LANES) multiply(sums, rows, k, weights);
+        multiply_rows(sums, rows, weights, depth.length, ahead);
+        weights += depth.length * V * LANES;
     }
+    next = ahead;
     UNROLL for (int i = 0; i < TALL * V; i++) store(to + i / V * stride + i % V * LANES, sums[i / V][i % V]);
 }
 
@@ -50,7 +53,6 @@ extern "C" bool run(const Arguments* arguments) {
     const Int most = ceil_div(panels, across), stride = most * PANEL + LANES, table = depth.runs * TALL;
     const Int gated = a.gate ? table * a.channels : 0;
     const Int floats = (most * PANEL + LANES + 2) * depth.total + TALL * stride + 2 * table + 8 * most + gated + a.channels;
-    Int counter = 0;
     return parallel(a.threads, (pixels + 8) * a.filters / 16 * depth.total, floats + Finisher::room(a), [&](Worker worker) {
         const Finisher finish(a, worker);
         float *packed = worker.take(most * PANEL * depth.total), *room = worker.take(LANES * depth.total);
@@ -61,8 +63,8 @@ extern "C" bool run(const Arguments* arguments) {
         for (Int c = 0; c < size; c++) {
             for (Int tap = 0; tap < taps; tap++) order[a.taps_first ? tap * size + c : c * taps + tap] = tap * size + c;
         }
-        for (Int task; (task = next_task(counter)) < across * down;) {
-            const Int block = task / down, part = task % down;
+        for (Int task = worker.begin(across * down); task < worker.end(across * down); task++) {
+            const Int block = task % across, part = task / across;
             const Int first = panels * block / across, count = panels * (block + 1) / across - first;
             for (Int p = 0; p < count; p++) {
                 const Panel panel = own[p] = panel_of(a, first + p);
@@ -77,6 +79,9 @@ extern "C" bool run(const Arguments* arguments) {
             }
             const Int begin = strips * part / down * TALL, end = lesser(strips * (part + 1) / down * TALL, pixels);
             const Int column = own[0].first, columns = own[count - 1].first + own[count - 1].count - column;
+            const Int later = panel_of(a, lesser(first + count, panels - 1)).first * depth.total;
+            Ahead ahead(a.weight, later, first + count < panels ? columns * depth.total : 0,
+                        ceil_div(end - begin, TALL) * count * depth.total);
             Int x = begin % a.out_width, y = begin / a.out_width % a.out_height, n = begin / a.out_width / a.out_height;
             for (Int pixel = begin; pixel < end; pixel += TALL) {
                 for (Int r = 0; r < TALL; r++) {
@@ -96,9 +101,10 @@ extern "C" bool run(const Arguments* arguments) {
                     if (++y == a.out_height) y = 0, n++;
                 }
                 for (Int p = 0; p < count; p++) {
+                    finish.prefetch(pixel, TALL, own[p].first);
                     with_vectors(own[p].vectors, [&](auto vectors) {
                         multiply_tile<vectors>(sums + own[p].first - column, stride, starts, own[p].group * size,
-                                               packed + p * PANEL * depth.total, depth);
+                                               packed + p * PANEL * depth.total, depth, ahead);
                     });
                 }
                 finish(sums, stride, pixel, lesser(TALL, end - pixel), column, columns);

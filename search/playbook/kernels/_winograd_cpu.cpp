@@ -70,17 +70,19 @@ __attribute__((noinline)) static void transform_filters(float* to, Int plane, co
 // sums[tile] += inputs[tile] @ filters, in one of the 36 planes.
 template <int V>
 __attribute__((noinline)) static void multiply_plane(float* sums, bool fresh, const float* inputs, const float* filters,
-                                                     Int tiles, Int count) {
+                                                     Int tiles, Int count, Ahead& next) {
+    Ahead ahead = next;
     for (Int tile = 0; tile < tiles; tile += TALL, sums += TALL * PANEL, inputs += TALL * CHUNK) {
         Vec part[TALL][V] = {};
         const float* rows[TALL];
         UNROLL for (int r = 0; r < TALL; r++) rows[r] = inputs + r * CHUNK;
-        _Pragma("GCC unroll 4") for (Int k = 0; k < count; k++) multiply(part, rows, k, filters + k * V * LANES);
+        multiply_rows(part, rows, filters, count, ahead);
         UNROLL for (int i = 0; i < TALL * V; i++) {
             float* sum = sums + i / V * PANEL + i % V * LANES;
             store(sum, fresh ? part[i / V][i % V] : part[i / V][i % V] + load(sum));
         }
     }
+    next = ahead;
 }
 
 struct Place {
@@ -128,13 +130,15 @@ extern "C" bool run(const Arguments* arguments) {
                     transform_input(inputs + t * CHUNK, input_plane, image, place, panel.group * size, size);
                 }
                 group = panel.group;
+                const Int later = p + 1 < panels ? panel.count * 9 * size : 0;
+                Ahead ahead(a.weight, panel.first * 9 * size + later, later, 36 * size * ceil_div(count, TALL));
                 for (Int chunk = 0; chunk < chunks; chunk++) {
                     const Int depth = lesser(CHUNK, size - chunk * CHUNK);
                     transform_filters(filters, filter_plane, a, panel, chunk * CHUNK, depth, room);
                     with_vectors(panel.vectors, [&](auto vectors) {
                         for (Int i = 0; i < 36; i++) {
                             multiply_plane<vectors>(sums + i * sum_plane, !chunk, inputs + (chunk * 36 + i) * input_plane,
-                                                    filters + i * filter_plane, count, depth);
+                                                    filters + i * filter_plane, count, depth, ahead);
                         }
                     });
                 }

@@ -1,0 +1,43 @@
+"""On a GPU, attention inside small windows takes one tile for each head, and reads one shift mask for all images."""
+
+from torch.fx import Node
+
+from kernelgrove.core.tape.graph import Tape, argument, notes, op, value
+from kernelgrove.search.playbook.entries import Language, fits_kernel, kernel
+from kernelgrove.search.playbook.entries._sdpa import find_fused_attention
+
+TITLE = "Use the window attention kernel"
+STAGE = 15
+_MOST_KEYS, _WIDEST_HEAD = 256, 64
+
+
+def rewrite(tape: Tape, language: Language) -> None:
+    for node, (q, k, v), options in find_fused_attention(tape) if language == "triton" else ():
+        total = options.pop("attn_mask", None)
+        if fits_kernel(total) and options.keys() <= {"scale"} and _are_windows(tape, q, k, v):
+            terms = _terms(tape, total, q, node)
+            call = tape.add(node, kernel(language, "window_attention"), q, k, v, *terms, like=node, **options)
+            notes(call).restrided, notes(call).hint = True, "attended"
+            tape.replace(node, call)
+
+
+def _are_windows(tape: Tape, q: Node, k: Node, v: Node) -> bool:
+    """Only their number may be free."""
+    shapes = {shape[1:] for node in (q, k, v) for shape in notes(node).sizes}
+    is_known = not tape.free or len(notes(v).sizes) > 1
+    _, _, tokens, size = value(q).shape
+    is_alike = len(shapes) <= 1 and value(q).shape == value(k).shape == value(v).shape
+    return is_known and is_alike and 1 < tokens <= _MOST_KEYS and size <= _WIDEST_HEAD
+
+
+def _terms(tape: Tape, total: Node, q: Node, before: Node) -> tuple[Node, Node | None]:
+    """The bias, and the mask as it was before it was copied for each image."""
+    if op(total) == "add" and len(total.all_input_nodes) == 2 and not total.kwargs:
+        bias, spread = total.all_input_nodes
+        if op(spread) == "kernels.regrouped" and fits_kernel(bias, spread):
+            mask, groups = argument(spread, 0, "mask"), argument(spread, 1, "groups")
+            shapes = notes(mask).sizes or [value(mask).shape]
+            by_window = len(groups) == 3 and value(groups[2]) == value(q).shape[1]
+            if by_window and all(len(shape) == 5 and shape[0] == 1 for shape in shapes):
+                return bias, tape.add(before, "squeeze", mask, 0)
+    return total, None

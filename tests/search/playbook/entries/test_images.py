@@ -1,0 +1,123 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from playbook import Does, functions, recorded, rewritten
+from torch import nn
+
+from kernelgrove.search.playbook.rewrite import rewrite
+
+
+def norm(channels):
+    layer = nn.BatchNorm2d(channels)
+    layer.running_mean.normal_()
+    layer.running_var.uniform_(0.5, 2)
+    return layer
+
+
+def block(function):
+    parts = {"conv": nn.Conv2d(16, 16, 3, padding=1), "other": nn.Conv2d(16, 16, 1), "norm": norm(16)}
+    return Does(function, **parts, depthwise=nn.Conv2d(16, 16, 4, padding="same", groups=16), scale=(16,))
+
+
+def body(module, folder, recipe=None):
+    """The printed `forward`, once it was right at two sizes and at a third that it never saw."""
+    first, second, third = ((torch.randn(n, 16, side, side + 2),) for n, side in ((2, 6), (3, 9), (5, 11)))
+    edit = rewritten(module, first, second, folder=folder, recipe=recipe, at=[third], tolerance=1e-4)
+    return edit.candidate.source.partition("def forward")[2]
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [
+        (nn.ReLU(inplace=True), "relu"),
+        (nn.ReLU6(), "relu6"),
+        (nn.Hardswish(inplace=True), "hardswish"),
+        (lambda x: x * (x + 3).clamp(0, 6) / 6, "hardswish"),
+        (lambda x: x * F.softplus(x).tanh(), "mish"),
+        (nn.LeakyReLU(0.1), "leaky_relu_tenth"),
+    ],
+)
+def test_the_norm_the_residual_and_the_activation_go_into_the_convolution(activation, name, tmp_path):
+    source = body(block(lambda self, x: activation(self.norm(self.conv(x)).add_(x))), tmp_path)
+    assert f'activation="{name}"' in source and "residual=" in source and "self.norm(" not in source
+
+
+@pytest.mark.parametrize("activation", [lambda x: x.clamp(0, 1e5), nn.LeakyReLU(0.15), nn.Hardtanh(0, 5.9)])
+def test_a_near_relative_of_an_activation_is_left_alone(activation, tmp_path):
+    assert "activation=" not in body(block(lambda self, x: activation(self.conv(x))), tmp_path)
+
+
+def test_a_result_that_something_else_reads_ends_the_chain(tmp_path):
+    def forward(self, x):
+        y = self.conv(x)
+        return self.norm(y).relu() * y
+
+    assert "batch_norm(" in body(block(forward), tmp_path)
+
+
+def test_the_norm_follows_weights_that_change_later(tmp_path):
+    module, x = block(lambda self, x: self.norm(self.conv(x))), torch.randn(1, 16, 8, 8)
+    code = functions(rewrite(recorded(module, (x,)), "cpp").candidate, tmp_path)
+    code.forward(module, x)
+    module.norm.running_var.data.mul_(3)
+    module.conv.weight.data.neg_()
+    torch.testing.assert_close(code.forward(module, x), module(x))
+
+
+def test_a_gate_upsampling_and_padding_go_into_the_next_convolution(tmp_path):
+    def forward(self, x):
+        gated = x * self.other(self.norm(x).mean((2, 3), keepdim=True)).sigmoid()
+        return self.conv(F.pad(F.interpolate(gated, scale_factor=2.0), (0, 1, 0, 1)))
+
+    source = body(block(forward), tmp_path)
+    assert all(text in source for text in ("gate=", "upsample=2", "padding=(1, 2, 1, 2)", "adaptive_avg_pool("))
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda x: F.pad(x, (1,) * 4, value=1.0),
+        lambda x: F.pad(x, (1,) * 4, "reflect"),
+        nn.Upsample(None, 2, "bilinear"),
+    ],
+)
+def test_other_padding_and_upsampling_are_left_alone(before, tmp_path):
+    assert "padding=(1, 1, 1, 1)" in body(block(lambda self, x: self.conv(before(x))), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding")
+def test_a_depthwise_convolution_takes_its_layer_norm_and_the_scale_its_residual(tmp_path):
+    def forward(self, x):
+        y = F.layer_norm(self.depthwise(x).permute(0, 2, 3, 1), [16], self.scale)
+        return x + (self.scale * y.sin()).permute(0, 3, 1, 2)
+
+    source = body(block(forward), tmp_path)
+    assert "depthwise_layer_norm(" in source and "scale_add(" in source
+
+
+@pytest.mark.parametrize("arrange", [lambda x: x, lambda x: x.flatten(2).mT, lambda x: F.max_pool2d(x, 3, 2, 1)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_caller_gets_the_strides_that_it_got_before(arrange, layout, tmp_path):
+    module = block(lambda self, x: arrange(self.conv(x)))
+    x = torch.randn(2, 16, 5, 7).contiguous(memory_format=layout)
+    code = functions(rewrite(recorded(module, (x,)), "cpp").candidate, tmp_path)
+    torch.testing.assert_close(code.forward(module, x), module(x), check_stride=True)
+
+
+def test_a_submodule_that_views_its_input_still_works_on_channels_last(tmp_path):
+    head = Does(lambda self, x: x.view(x.size(0), -1).sum(1))
+    module = Does(lambda self, x: self.head(self.conv(x)), conv=nn.Conv2d(16, 16, 1), head=head)
+    assert "self.head(" not in body(module, tmp_path)
+
+
+@pytest.mark.parametrize("is_needed_early", [False, True])
+def test_adaptive_layer_norm_takes_the_gated_residual_unless_that_is_needed_first(is_needed_early, tmp_path):
+    def forward(self, x, branch, condition):
+        gate, scale, shift = condition.chunk(3, 1)
+        x = x + gate.unsqueeze(1) * branch
+        scale = scale * x.mean(1) if is_needed_early else scale
+        return F.layer_norm(x, [24], eps=1e-6) * (1 + scale[:, None]) + shift[:, None], x
+
+    edit = rewritten(Does(forward), (*torch.randn(2, 3, 5, 24), torch.randn(3, 72)), folder=tmp_path)
+    assert "adaptive_layer_norm" in edit.recipe
+    assert ("add_adaptive_layer_norm(" in edit.candidate.source) != is_needed_early

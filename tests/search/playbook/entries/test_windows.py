@@ -1,0 +1,44 @@
+import pytest
+import torch
+from playbook import Does, functions, recorded, rewritten
+
+from kernelgrove.profiling.simulator import interpreting
+from kernelgrove.search.playbook.rewrite import rewrite
+
+
+def shifted(self, q, k, v, mask):
+    scores = (q * 0.3) @ k.transpose(-2, -1) + self.bias
+    scores = scores.view(-1, 3, 2, 9, 9) + mask.unsqueeze(1).unsqueeze(0)
+    return scores.view(-1, 2, 9, 9).softmax(-1) @ v
+
+
+def windows(images):
+    return (*torch.randn(3, 3 * images, 2, 9, 8), -100.0 * (torch.rand(3, 9, 9) < 0.3))
+
+
+def test_scores_that_are_regrouped_for_the_shift_mask_are_fused_for_any_batch(tmp_path):
+    edit = rewritten(Does(shifted, bias=(1, 2, 9, 9)), windows(2), windows(3), folder=tmp_path, at=[windows(5)])
+    assert "attention" in edit.recipe and "softmax" not in edit.candidate.source
+
+
+def test_a_gpu_reads_the_shift_mask_without_copying_it_for_each_image(tmp_path):
+    module, arguments = Does(shifted, bias=(1, 2, 9, 9)), windows(4)
+    edit = rewrite(recorded(module, windows(2), windows(3)), "triton")
+    assert "window_attention" in edit.recipe and "regrouped" not in edit.candidate.source
+    with interpreting():
+        torch.testing.assert_close(functions(edit.candidate, tmp_path).forward(module, *arguments), module(*arguments))
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_scores_from_baddbmm_are_fused(beta, tmp_path):
+    def forward(self, q, k, v, bias, mask):
+        scores = bias.baddbmm(batch1=q, batch2=k.transpose(1, 2), beta=beta, alpha=0.25)
+        return torch.bmm((scores.view(2, 3, 7, -1) + mask).softmax(-1).view(6, 7, -1), v)
+
+    arguments = (*torch.randn(3, 6, 7, 8), torch.randn(6, 1, 7), torch.randn(2, 1, 7, 7))
+    assert "attention" in rewritten(Does(forward), arguments, folder=tmp_path).recipe
+
+
+def test_a_reshape_that_mixes_queries_and_keys_is_not_taken_for_a_regrouping():
+    module = Does(lambda self, q, k, v: (q @ k.mT).view(2, 2, 2, 8).softmax(-1).view(2, 2, 4, 4) @ v)
+    assert rewrite(recorded(module, torch.randn(3, 2, 2, 4, 8)), "cpp", ["attention"]) is None

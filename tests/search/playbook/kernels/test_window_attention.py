@@ -1,0 +1,42 @@
+import pytest
+import torch
+from kernel_backends import DTYPES, Backend, assert_near, find
+
+from kernelgrove.profiling.simulator import compile_for_gpus
+
+NAME = "window_attention.window_attention"
+
+
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
+def launch(request):
+    return Backend(request.param)
+
+
+def merged(windows, tokens, size, dtype, device="cpu"):
+    return torch.randn(windows, tokens, 3, 2, size, device=device).to(dtype).permute(2, 0, 3, 1, 4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("windows", "rows"), [(4, 0), (2, 16), (0, 0)])
+def test_views_of_one_projection_meet_a_mask_that_repeats_for_each_image(launch, dtype, windows, rows):
+    q, k, v = merged(windows, 25, 24, dtype)
+    bias, mask = torch.randn(2, 25, 25).to(dtype), (-100.0 * (torch.rand(2, 1, 25, 25) < 0.3)).to(dtype)
+    scores = q.double() @ k.double().mT * 0.3 + bias + mask.repeat(windows // 2, 1, 1, 1)
+    assert_near(launch(NAME, q, k, v, bias, mask, 0.3, rows=rows), scores.softmax(-1) @ v.double(), dtype, slack=3)
+
+
+def test_a_row_that_is_all_masked_gives_zeros_as_torch_does(launch):
+    bias = torch.zeros(4, 4)
+    bias[1] = -torch.inf
+    q, k, v = merged(1, 4, 8, torch.float32)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+    torch.testing.assert_close(launch(NAME, q, k, v, bias, None), expected)
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(49, 32), (197, 64)])
+def test_it_compiles_for_ampere_and_hopper_without_spills_on_one_grid_dimension(planned, tokens, size):
+    bias = torch.empty(64, 2, tokens, tokens, dtype=torch.bfloat16, device="meta")
+    find(NAME)(*merged(2**17, tokens, size, torch.bfloat16, "meta"), bias[0], bias)
+    (launch, grid), *_ = planned
+    assert len(grid) == 1
+    assert [kernel.spilled_bytes for kernel in compile_for_gpus([launch])] == [0, 0]
