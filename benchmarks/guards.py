@@ -27,8 +27,8 @@ NOTHING = Candidate("def forward(self, *args, **kwargs):\n    pass\n")
 SMALL: dict[str, Any] = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 12, "vocab_size": 64}
 
 
-def microseconds(step: Callable[[], object], calls: int = 500) -> float:
-    return 1e6 * min(timeit.repeat(step, number=calls, repeat=40)) / calls
+def microseconds(step: Callable[[], object], calls: int = 30) -> float:
+    return 1e6 * min(timeit.repeat(step, number=calls, repeat=1000)) / calls
 
 
 def one_target(model: nn.Module, path: str, name: str, folder: Path) -> float:
@@ -56,7 +56,7 @@ def main() -> None:
         sys.path.insert(0, folder)
         print(f"RMSNorm              {one_target(llama, 'norm', 'guarded_norm', Path(folder)):6.1f} us")
         print(f"Llama decoder layer  {one_target(llama, 'layers.0', 'guarded_layer', Path(folder)):6.1f} us")
-    print(f"All of a 12-layer BERT, beside its graph's replay  {microseconds(lambda: has_changed(watcher), 20):.0f} us")
+    print(f"All of a 12-layer BERT, beside its graph's replay  {microseconds(lambda: has_changed(watcher), 2):.0f} us")
 
 
 if __name__ == "__main__":
