@@ -99,6 +99,23 @@ def row_cases(values: Values, is_gpu: bool) -> Iterator[Case]:
     )
 
 
+def sequence_cases(values: Values, is_gpu: bool) -> Iterator[Case]:
+    rows, channels = (8192, 6144) if is_gpu else (128, 1024)
+    yield Case(
+        f"cross entropy {rows} x 32000",
+        "cross_entropy.cross_entropy",
+        lambda: (logits := values(rows, 32000), torch.randint(32000, (rows,), device=logits.device)),
+        F.cross_entropy,
+        lambda logits, targets: liger("cross_entropy")(logits, targets),
+    )
+    yield Case(
+        f"causal conv1d + SiLU 1 x {channels} x 1024",
+        "causal_conv.causal_conv",
+        lambda: (values(1, channels, 1024), values(channels, 1, 4), values(channels), "silu"),
+        lambda x, weight, bias, _: F.silu(F.conv1d(x, weight, bias, padding=3, groups=channels)[..., :1024]),
+    )
+
+
 def attention_case(values: Values, heads: int, kv_heads: int, queries: int, keys: int, size: int, causal: bool) -> Case:
     def arguments() -> tuple[Any, ...]:
         return values(1, queries, heads, size).transpose(1, 2), *values(2, 1, kv_heads, keys, size), None, causal
@@ -129,6 +146,7 @@ def cases(device: Device) -> Iterator[Case]:
         return torch.randn(shape, device=device.name, dtype=torch.float16 if device.is_gpu else torch.float32)
 
     yield from row_cases(values, device.is_gpu)
+    yield from sequence_cases(values, device.is_gpu)
     if not device.is_gpu:
         yield attention_case(values, 4, 4, 1024, 1024, 32, True)
         yield attention_case(values, 16, 8, 512, 512, 128, True)
@@ -168,7 +186,7 @@ def measure(case: Case, device: Device, seconds: float, with_compile: bool) -> l
         operators["liger"] = case.liger
 
     first = case.arguments()
-    exact = case.eager(*tree_map_only(Tensor, Tensor.float, first))
+    exact = case.eager(*tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, first))
     result = operators["ours"](*first)
     tolerance = 1e-2 if device.is_gpu else 1e-4
     torch.testing.assert_close(result, exact, rtol=tolerance, atol=tolerance, check_dtype=False)

@@ -38,7 +38,8 @@ INLINE void with_activation(Activation kind, Apply apply) {
         case SIGMOID: return apply([](Vec x) { return 1 / logistic_divisor(x, 1); });
         case SILU: return apply([](Vec x) { return x / logistic_divisor(x, 1); });
         case GELU: return apply([](Vec x) { return x * normal_cdf(x); });
-        case GELU_TANH: return apply([](Vec x) { return x / logistic_divisor(x + 0.044715f * x * x * x, 1.59576912f); });
+        case GELU_TANH:
+            return apply([](Vec x) { return x / logistic_divisor(x + 0.044715f * x * x * x, 1.59576912f); });
         case QUICK_GELU: return apply([](Vec x) { return x / logistic_divisor(x, 1.702f); });
         case RELU6: return apply([](Vec x) { return relu6(x); });
         case HARDSIGMOID: return apply([](Vec x) { return relu6(x + 3) * (1.0f / 6); });

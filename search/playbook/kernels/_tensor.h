@@ -9,12 +9,28 @@ enum Dtype : Int { FLOAT32, BFLOAT16, FLOAT16, BOOL };
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE Vec widen(Halves halves, Dtype dtype) {
+#if defined(IS_AVX) && defined(__AVX2__) && defined(__F16C__) && LANES > 4
+    // GCC finds neither instruction by itself.
+    Vec wide;
+    if (dtype == BFLOAT16) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(halves));
+    else asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(halves));
+    return dtype == BFLOAT16 ? (Vec)((Bits)wide << 16) : wide;
+#else
     const Bits bits = __builtin_convertvector(halves, Bits);
     if (dtype == BFLOAT16) return (Vec)(bits << 16);
     const Bits size = bits & 0x7fff;
     const Bits subnormal = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
     const Bits normal = (size << 13) + (size >= 0x7c00 ? Bits{} + (224 << 23) : Bits{} + (112 << 23));
     return (Vec)((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+template <Dtype DTYPE>
+INLINE Vec load_as(const void* from, Int at, Int count = LANES) {
+    if (DTYPE == FLOAT32) return load((const float*)from + at, count);
+    Halves halves{};
+    memcpy(&halves, (const uint16_t*)from + at, 2 * count);
+    return widen(halves, DTYPE);
 }
 
 // Rounds to the nearest value, and ties to even.
@@ -55,11 +71,9 @@ struct Tensor {
 
    private:
     __attribute__((noinline)) void convert(Int at, Int length, float* to) const {
-        const uint16_t* from = (const uint16_t*)data + at;
-        for_vectors(length, [=, dtype = dtype](Int i, Int count) {
-            Halves halves{};
-            memcpy(&halves, from + i, 2 * count);
-            store(to + i, widen(halves, dtype), count);
+        for_vectors(length, [=, from = data, dtype = dtype](Int i, Int n) {
+            if (dtype == BFLOAT16) store(to + i, load_as<BFLOAT16>(from, at + i, n), n);
+            else store(to + i, load_as<FLOAT16>(from, at + i, n), n);
         });
     }
 

@@ -3,6 +3,7 @@
 // One operand is packed into panels of up to three vectors. The other is broadcast value by value from where it
 // lies, so it needs no packing at all.
 #pragma once
+#include <initializer_list>
 #include <utility>
 
 #include "_simd.h"
@@ -101,10 +102,11 @@ INLINE void transpose_into(float* to, Int stride, Int count, Int length, Row row
     }
 }
 
-// sums += factors[r] * rows[r], over r. `sums` is padded to whole vectors.
-INLINE void add_four_rows(float* sums, const float* const (&rows)[4], const float* factors, Int length) {
+// sums += factors[r] * rows[r], over r. `sums` is padded to whole vectors. Values `ahead` of the rows are fetched.
+INLINE void add_four_rows(float* sums, const float* const (&rows)[4], const float* factors, Int length, Int ahead = 0) {
     const float a = factors[0], b = factors[1], c = factors[2], d = factors[3];
     for_vectors(length, [=, p = rows[0], q = rows[1], r = rows[2], s = rows[3]](Int i, Int n) {
+        if (ahead) for (const float* row : {p, q, r, s}) __builtin_prefetch(row + i + ahead);
         const Vec part = a * load(p + i, n) + b * load(q + i, n) + c * load(r + i, n) + d * load(s + i, n);
         store(sums + i, load(sums + i) + part);
     });

@@ -75,7 +75,7 @@ struct Blocks {
     }
 };
 
-// Fills the scores with the mask, in base 2 as they are. False if it leaves these keys no weight for any query of the panel.
+// Fills the scores with the mask, in base 2 as they are. False if it hides these keys from the whole panel.
 template <int V>
 INLINE bool load_mask(const Task& task, const Blocks& b, Int first, Int start, Int keys) {
     const Arguments& a = task.a;
@@ -83,8 +83,9 @@ INLINE bool load_mask(const Task& task, const Blocks& b, Int first, Int start, I
         const float* bias = task.bias(0, start, keys, b.rows);
         for (Int i = 0; i < keys * V; i++) store(b.scores + i * LANES, splat(bias[i / V]));
     } else {
-        transpose_into(b.scores, V * LANES, lesser(V * LANES, task.count - first), keys,
-                       [&](Int query, Int slot) { return task.bias(first + query, start, keys, b.rows + slot * keys); });
+        transpose_into(b.scores, V * LANES, lesser(V * LANES, task.count - first), keys, [&](Int query, Int slot) {
+            return task.bias(first + query, start, keys, b.rows + slot * keys);
+        });
     }
     Ints hidden = Ints{} - 1;
     UNROLL for (int v = 0; v < V; v++) {
@@ -194,7 +195,8 @@ static void attend_by_blocks(const Task& task, const Blocks& b) {
     for_panels(task.count, [&](Int first, Int vectors) __attribute__((noinline)) {
         for (Int lane = 0; lane < vectors * LANES; lane += LANES) {
             const float* sums = b.sums + first * b.stride + lane;
-            transpose_into(b.rows, b.stride, a.value_size, LANES, [&](Int i, Int) { return sums + i * vectors * LANES; });
+            transpose_into(b.rows, b.stride, a.value_size, LANES,
+                           [&](Int i, Int) { return sums + i * vectors * LANES; });
             for (Int i = 0, query = first + lane; i < LANES && query < task.count; i++, query++) {
                 task.write(query, b.rows + i * b.stride, b.total[query]);
             }

@@ -68,23 +68,27 @@ INLINE void for_blocks(const Arguments& a, const Worker& worker, Int most, Body 
 }
 
 // `found` is [threads, batch, groups].
-static void measure_pixels(const Arguments& a, Worker worker, Int most, Moments* found) {
+static void measure_pixels(const Arguments& a, Worker worker, Moments* found) {
     const Int channels = a.channels, size = channels / a.groups;
-    float *room = worker.take(most * channels), *means = worker.take(channels), *squares = worker.take(channels);
-    for_blocks(a, worker, most, [&](Int image, Int at, Int pixels) {
-        const float* x = a.x.read(at, pixels * channels, room);
-        for_vectors(channels, [=](Int i, Int n) {
-            const Vec first = load(x + i, n);
-            Vec sum{}, square{};
-            for (Int p = 1; p < pixels; p++) {
-                const Vec gap = load(x + p * channels + i, n) - first;
-                sum += gap;
-                square += gap * gap;
-            }
-            const Vec shift = sum / (float)pixels;
-            store(means + i, first + shift, n);
-            store(squares + i, square - sum * shift, n);
-        });
+    float *room = worker.take(channels), *first_room = worker.take(channels);
+    float *means = worker.take(channels), *squares = worker.take(channels);
+    for_blocks(a, worker, 128, [&](Int image, Int at, Int pixels) {
+        const float* first = a.x.read(at, channels, first_room);
+        memset(means, 0, channels * sizeof(float));
+        memset(squares, 0, channels * sizeof(float));
+        for (Int p = 1; p < pixels; p++) {
+            const float* x = a.x.read(at + p * channels, channels, room);
+            for_vectors(channels, [=](Int i, Int n) {
+                const Vec gap = load(x + i, n) - load(first + i, n);
+                store(means + i, load(means + i, n) + gap, n);
+                store(squares + i, load(squares + i, n) + gap * gap, n);
+            });
+        }
+        for (Int c = 0; c < channels; c++) {
+            const float shift = means[c] / pixels;
+            squares[c] -= means[c] * shift;
+            means[c] = first[c] + shift;
+        }
         for (Int group = 0; group < a.groups; group++) {
             Moments block = {(double)size * pixels, 0, 0};
             for (Int c = group * size; c < (group + 1) * size; c++) block.mean += means[c];
@@ -117,7 +121,8 @@ static void normalize_pixels(const Arguments& a, Worker worker, Int most, const 
         float* out = a.out.draft(at, room);
         for (Int p = 0; p < pixels * channels; p += channels) {
             for_vectors(channels, [=](Int i, Int n) {
-                store(out + p + i, (load(x + p + i, n) - load(mean + i, n)) * load(scale + i, n) + load(bias + i, n), n);
+                const Vec centred = load(x + p + i, n) - load(mean + i, n);
+                store(out + p + i, centred * load(scale + i, n) + load(bias + i, n), n);
             });
         }
         if (a.activation != IDENTITY) activate(a.activation, out, out, nullptr, pixels * channels);
@@ -129,10 +134,10 @@ extern "C" bool run(const Arguments* arguments) {
     const Arguments a = *arguments;
     const Int work = a.batch * a.channels * a.positions;
     if (!a.channels_last) return parallel(a.threads, work, BLOCK, [&](Worker worker) { normalize_planes(a, worker); });
-    const Int most = 32, room = (most + 3) * a.channels;
+    const Int most = ceil_div(BLOCK, a.channels), room = (most + 3) * a.channels;
     Moments* found = (Moments*)calloc(a.threads * a.batch * a.groups, sizeof(Moments));
     const bool done = found &&
-                      parallel(a.threads, work, room, [&](Worker worker) { measure_pixels(a, worker, most, found); }) &&
+                      parallel(a.threads, work, room, [&](Worker worker) { measure_pixels(a, worker, found); }) &&
                       parallel(a.threads, work, room, [&](Worker worker) { normalize_pixels(a, worker, most, found); });
     free(found);
     return done;

@@ -86,7 +86,7 @@ static void pack(float* panels, const Matrix& m, Range rows, Range depth, float*
 
 template <int V>
 __attribute__((noinline)) static void add_tile(float* to, Int stride, bool fresh, const float* const (&rows)[TALL],
-                                               const float* panel, Int depth, const float* ahead, Int pace) {
+                                               const float* panel, Int depth, const char* ahead, Int pace) {
     Vec sums[TALL][V] = {};
     _Pragma("GCC unroll 4") for (Int k = 0; k < depth; k++, ahead += pace) {
         __builtin_prefetch(ahead, 0, 2);
@@ -102,7 +102,7 @@ __attribute__((noinline)) static void add_tile(float* to, Int stride, bool fresh
 static void add_strip(float* sums, Int stride, bool fresh, const Matrix& streamed, Range strip, Range depth,
                       const float* panels, Int width, float* room) {
     // While the panels pass one tile's rows, they share out the fetching of the next tile's.
-    const Int pace = ceil_div(TALL, ceil_div(width, PANEL));
+    const Int pace = ceil_div(TALL, ceil_div(width, PANEL)), bytes = streamed.dtype == FLOAT32 ? 4 : 2;
     for (Int row = 0; row < strip.count; row += TALL) {
         const float* rows[TALL];
         for (int r = 0; r < TALL; r++) {
@@ -111,9 +111,9 @@ static void add_strip(float* sums, Int stride, bool fresh, const Matrix& streame
         }
         Int fetched = 0;
         for_panels(width, [&](Int first, auto vectors) {
-            const float* ahead = streamed.dtype == FLOAT32 ? rows[0] + (TALL + fetched) * streamed.stride : rows[0];
+            const Int next = (strip.start + row + TALL + fetched) * streamed.stride + depth.start;
             add_tile<vectors>(sums + row * stride + first, stride, fresh, rows, panels + first * depth.count,
-                              depth.count, ahead, pace);
+                              depth.count, (const char*)streamed.data + next * bytes, pace * bytes);
             if (fetched + pace < TALL) fetched += pace;
         });
     }
@@ -163,48 +163,52 @@ static bool multiply_by_panels(const Arguments& a) {
     });
 }
 
-// to[m * stride + r] = the dot product of weights[r] and row m of x, for M rows.
-template <int M>
-INLINE void dot_rows(float* to, Int stride, const float* const (&weights)[4], const float* x, Int depth) {
+// to[m * stride + r * gap] = the dot product of the weights' row `first + r * gap` and row m of x, for four rows by M.
+template <Dtype DTYPE, int M>
+__attribute__((noinline)) static void dot_rows(float* to, Int stride, const Matrix& w, Int first, Int gap,
+                                               const float* x, Int depth) {
+    constexpr Int BYTES = DTYPE == FLOAT32 ? 4 : 2;
+    const Int padded = round_up(depth, 16);
+    const char* rows[4];
+    UNROLL for (int r = 0; r < 4; r++) rows[r] = (char*)w.data + lesser(first + r * gap, w.rows - 1) * w.stride * BYTES;
     Vec sums[4][M] = {};
     for_vectors(depth, [&](Int k, Int n) __attribute__((always_inline)) {
         UNROLL for (int r = 0; r < 4; r++) {
-            const Vec weight = load(weights[r] + k, n);
-            UNROLL for (int m = 0; m < M; m++) sums[r][m] += weight * load(x + m * round_up(depth, 16) + k);
+            __builtin_prefetch(rows[r] + k * BYTES + 1024);
+            const Vec weight = load_as<DTYPE>(rows[r], k, n);
+            UNROLL for (int m = 0; m < M; m++) sums[r][m] += weight * load(x + m * padded + k);
         }
     });
-    UNROLL for (int i = 0; i < 4 * M; i++) to[i / 4 * stride + i % 4] = lane_sum(sums[i % 4][i / 4]);
+    UNROLL for (int i = 0; i < 4 * M; i++) to[i / 4 * stride + i % 4 * gap] = lane_sum(sums[i % 4][i / 4]);
 }
 
-// x has `count` rows, padded with zeros to a multiple of 16. `room` holds four rows of the weights.
-static void dot_columns(float* sums, Int stride, const Matrix& w, Range columns, const float* x, Int count, Int depth,
-                        float* room) {
-    for (Int column = 0; column < columns.count; column += 4) {
-        const float* four[4];
-        for (int r = 0; r < 4; r++) {
-            four[r] = w.read(lesser(columns.start + column + r, w.rows - 1) * w.stride, depth, room + r * depth);
-        }
-        for (Int m = 0; m < count; m += 3) {
-            float* to = sums + m * stride + column;
-            const float* row = x + m * round_up(depth, 16);
-            if (count - m >= 3) dot_rows<3>(to, stride, four, row, depth);
-            else if (count - m == 2) dot_rows<2>(to, stride, four, row, depth);
-            else dot_rows<1>(to, stride, four, row, depth);
+// x has `count` rows, padded with zeros to a multiple of 16.
+template <Dtype DTYPE>
+static void dot_columns(float* sums, Int stride, const Matrix& w, Range columns, const float* x, Int count, Int depth) {
+    // Rows far apart make four long runs through memory, which it serves a quarter faster than many short ones.
+    const Int gap = ceil_div(columns.count, 4);
+    for (Int column = 0; column < gap; column++) {
+        for (Int m = 0; m < count; m += 2) {
+            const auto dot = count - m > 1 ? dot_rows<DTYPE, 2> : dot_rows<DTYPE, 1>;
+            dot(sums + m * stride + column, stride, w, columns.start + column, gap, x + m * round_up(depth, 16), depth);
         }
     }
 }
 
-// The same for transposed weights, which are read along their own rows.
+// The same for transposed weights, which are read along their own rows. `room` holds four of those.
 static void sweep_columns(float* sums, Int stride, const Matrix& w, Range columns, const float* x, Int count,
                           Int depth, float* room) {
     for (Int m = 0; m < count; m++) memset(sums + m * stride, 0, round_up(columns.count, 16) * sizeof(float));
-    for (Int k = 0; k < depth; k += 4) {
+    const Int gap = ceil_div(depth, 4), padded = round_up(depth, 16);
+    for (Int k = 0; k < gap; k++) {
         const float* four[4];
         for (int r = 0; r < 4; r++) {
-            four[r] = w.read(lesser(k + r, depth - 1) * w.stride + columns.start, columns.count, room + r * stride);
+            const Int at = lesser(k + r * gap, depth - 1) * w.stride + columns.start;
+            four[r] = w.read(at, columns.count, room + r * stride);
         }
         for (Int m = 0; m < count; m++) {
-            add_four_rows(sums + m * stride, four, x + m * round_up(depth, 16) + k, columns.count);
+            const float *row = x + m * padded + k, factors[4] = {row[0], row[gap], row[2 * gap], row[3 * gap]};
+            add_four_rows(sums + m * stride, four, factors, columns.count, m == 0 && w.dtype == FLOAT32 ? w.stride : 0);
         }
     }
 }
@@ -212,7 +216,7 @@ static void sweep_columns(float* sums, Int stride, const Matrix& w, Range column
 // For a few rows of x, where reading the weights is all the cost: nothing is packed.
 static bool multiply_by_rows(const Arguments& a) {
     const Matrix& w = a.weight;
-    const Int count = a.x.rows, depth = a.depth, padded = round_up(depth, 16), wide = w.transposed ? 2064 : 64;
+    const Int count = a.x.rows, depth = a.depth, padded = round_up(depth, 16), wide = w.transposed ? 4112 : 256;
     const Int room_size = 4 * greater(padded, wide);
     return parallel(a.threads, w.rows * depth / 2, count * (padded + wide) + room_size, [&](Worker worker) {
         float *x = worker.take(count * padded), *sums = worker.take(count * wide), *room = worker.take(room_size);
@@ -223,7 +227,10 @@ static bool multiply_by_rows(const Arguments& a) {
         const Range share = part_of(w.rows, 16, worker.number, worker.team);
         for (Int done = 0; done < share.count; done += wide) {
             const Range columns = {share.start + done, lesser(wide, share.count - done)};
-            (w.transposed ? sweep_columns : dot_columns)(sums, wide, w, columns, x, count, depth, room);
+            if (w.transposed) sweep_columns(sums, wide, w, columns, x, count, depth, room);
+            else if (w.dtype == FLOAT32) dot_columns<FLOAT32>(sums, wide, w, columns, x, count, depth);
+            else if (w.dtype == BFLOAT16) dot_columns<BFLOAT16>(sums, wide, w, columns, x, count, depth);
+            else dot_columns<FLOAT16>(sums, wide, w, columns, x, count, depth);
             finish(a, {0, count}, columns, sums, wide, room);
         }
     });

@@ -41,7 +41,8 @@ extern "C" bool run(const Arguments* arguments) {
         for_rows(worker, a.sizes, [&](Index row) {
             const float* x = a.x.read(a.x.at(row), width, room);
             if (a.norm) {
-                const float scale = 1 / __builtin_sqrtf(row_sum(x, width, 0, [](Vec v) { return v * v; }) / width + eps);
+                const float squares = row_sum(x, width, 0, [](Vec v) { return v * v; });
+                const float scale = 1 / __builtin_sqrtf(squares / width + eps);
                 for_vectors(width, [=](Int i, Int n) {
                     const Vec y = load(x + i, n) * scale;
                     store(room + i, weight ? y * (load(weight + i, n) + offset) : y, n);
