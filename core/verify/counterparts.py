@@ -29,7 +29,7 @@ def _views(tensor: Tensor, like: Tensor) -> Iterator[Tensor]:
         yield tensor.view(like.shape)
     for whole in (tensor, tensor.T) if tensor.ndim == 2 else (tensor,):
         if whole.ndim == like.ndim > 0 and whole.shape[1:] == like.shape[1:] and like.numel():
-            firsts = whole[(slice(None), *(0,) * (whole.ndim - 1))].cpu()
+            firsts = whole.as_strided(whole.shape[:1], whole.stride()[:1]).cpu()
             for start in (firsts == like.flatten()[0].to(whole.dtype)).nonzero().flatten().tolist():
                 constant = like.min() == like.max()  # Equal values show no boundary, so assume equal parts.
                 if start + len(like) <= len(whole) and not (constant and start % len(like)):

@@ -14,7 +14,7 @@ def settings() -> dict[str, object]:
         "thread count": torch.get_num_threads(),
         "gradient mode": torch.is_grad_enabled(),
         "matmul precision": torch.backends.cuda.matmul.fp32_precision,
-        "convolution precision": torch.backends.cudnn.conv.fp32_precision,
+        "convolution precision": torch._C._get_fp32_precision_getter("cuda", "conv"),
     }
 
 

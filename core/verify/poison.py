@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from kernelgrove.core.verify.leaves import flat_storage
+
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
 _MARGIN_BYTES = 4096
 _POISON = 0xFF
@@ -29,7 +31,7 @@ class Poisoned(TorchFunctionMode):
         if made.is_meta or made.requires_grad or not (size := made.untyped_storage().nbytes()):
             return made
         if self._held + size > _MOST_BYTES_HELD or made.dtype == torch.bool or "out" in (kwargs or {}):
-            made.untyped_storage().fill_(1 if made.dtype == torch.bool else _POISON)
+            flat_storage(made).view(torch.uint8).fill_(1 if made.dtype == torch.bool else _POISON)
             return made
         block = torch.full((size + 2 * _MARGIN_BYTES,), _POISON, dtype=torch.uint8, device=made.device)
         self._blocks.append((block, list(made.shape)))

@@ -81,7 +81,7 @@ class Answers:
                 raise WorkerFailed("error", f"The reference itself failed on {trial}: {failure.reason}") from None
             return None
         self._varied_seconds = max(self._varied_seconds, 20 * (time.monotonic() - start))
-        return expected and (expected, worker.take(RESULT, self.new_file()))
+        return (expected, worker.take(RESULT, self.new_file())) if expected else None
 
     def _condition(self, trial: Trial) -> Path | None:
         with self._session() as reference:

@@ -91,6 +91,6 @@ class Loaded:
 def build(kind: Callable[..., nn.Module], reference: ModuleType, device: str) -> nn.Module:
     """As KernelBench does: both classes from the same seed and arguments, so that they start with the same weights."""
     seed_everything(0)
-    arguments = getattr(reference, "get_init_inputs", list)()
+    arguments: list[Any] = getattr(reference, "get_init_inputs", list)()
     seed_everything(0)
     return kind(*arguments).to(device).eval()

@@ -63,7 +63,7 @@ class _Lane:
         launched, outside_ms = self.block(on_device=False)
         replayed, outside_device_ms = self.block(on_device=True) if self.is_gpu else (None, None)
         self.outside.append(Sample(outside_ms, outside_device_ms))
-        return Sample(launched.wall_ms, replayed and replayed.device_ms)
+        return Sample(launched.wall_ms, replayed.device_ms if replayed else None)
 
 
 @dataclass(frozen=True)

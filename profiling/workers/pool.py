@@ -111,8 +111,10 @@ class Workers:
     def close(self) -> None:
         with self._state:
             self._closed = True
-            for closing in (*self._workers, *self._servers.values()):
-                closing.close()
+            for worker in self._workers:
+                worker.close()
+            for server in self._servers.values():
+                server.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
