@@ -52,6 +52,9 @@ class Client:
             self._sdk = anthropic.Anthropic(max_retries=options.retries)
         except anthropic.AnthropicError as error:
             raise Retired(f"Claude has stopped: its credentials cannot be loaded ({type(error).__name__}).") from None
+        self._secrets = [secret.strip() for secret in (self._sdk.api_key, self._sdk.auth_token) if secret]
+        if not all(secret.isascii() and secret.isprintable() for secret in self._secrets):
+            raise Retired("Claude has stopped: the key holds a line break or an odd character. Paste it again.")
         self._turn = threading.Condition()
         self._in_flight = self._failures = 0
         self._stopped = ""
@@ -172,7 +175,7 @@ class Client:
 
     def _without_key(self, text: str) -> str:
         """A server may quote the key in an error, and a user's source may hold it."""
-        for secret in (self._sdk.api_key, self._sdk.auth_token):
-            if secret and len(secret.strip()) >= _SHORTEST_SECRET:
-                text = text.replace(secret.strip(), "[key]")
+        for secret in self._secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[key]")
         return text.encode(errors="replace").decode()

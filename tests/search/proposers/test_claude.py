@@ -178,6 +178,15 @@ def test_a_bad_key_stops_claude_at_once_and_the_playbook_goes_on(server):
     assert log_of(planted).count("the key was refused. Check ANTHROPIC_API_KEY") == 1
 
 
+@pytest.mark.parametrize("pasted", [f"{KEY[:20]}\n{KEY[20:]}", f"\u201c{KEY}\u201d"])
+def test_a_key_that_was_pasted_badly_is_never_quoted(server, monkeypatch, pasted):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", pasted)
+    planted = plant()
+    assert len(run(planted, Offers(block=[speed(2)])).seen) == 1
+    assert (server.requests, "Paste it again" in log_of(planted)) == ([], True)
+    assert KEY[:20] not in log_of(planted)
+
+
 def test_the_key_reaches_neither_a_prompt_nor_the_store(server, capfd):
     planted = plant(iterations=1)
     planted.trace = replace(planted.trace, targets=(target(source=f"key = {KEY!r}"),))
