@@ -78,6 +78,32 @@ class Kernel:
         return self.alias or self.name
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A function of the model that is one step: a method of the submodule at `path`, or a global of its `forward`."""
+
+    path: str
+    name: str
+    is_global: bool = False
+    line: int = 0
+    """Where it starts, if it is only a loop inside that function. A candidate has no way to call such a piece."""
+    function: Any = field(default=None, compare=False)
+    operators: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those that it applies to floating-point tensors."""
+    constants: frozenset[float] = field(default=frozenset(), compare=False)
+    weights: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
+    """Those that it reads without being given them, by path."""
+    unread: frozenset[int] = field(default=frozenset(), compare=False)
+    """The ids of the tensors that it is given only for their shape, dtype or device."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @property
+    def __name__(self) -> str:
+        return "piece"
+
+
 def size(tensor: torch.Tensor, dim: int) -> int:
     return tensor.shape[dim]
 
@@ -112,7 +138,10 @@ def op(node: Any) -> str:
         return ""
     if isinstance(node.target, Kernel):
         return f"kernels.{node.target.name}"
-    name = node.target if isinstance(node.target, str) else node.target.__name__
+    return plain_name(node.target if isinstance(node.target, str) else node.target.__name__)
+
+
+def plain_name(name: str) -> str:
     return _SYNONYMS.get(name, name)
 
 

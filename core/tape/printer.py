@@ -12,8 +12,9 @@ from torch.fx import Node
 from kernelgrove.core.candidate import Knob
 from kernelgrove.core.tape.body import Body
 from kernelgrove.core.tape.graph import Kernel, Notes, Tape, Untapeable, ancestors, is_tensor, notes, value
+from kernelgrove.core.tape.owners import name_owners
 from kernelgrove.core.tape.sizes import is_argument
-from kernelgrove.core.tape.spelling import Speller, is_literal
+from kernelgrove.core.tape.spelling import FUNCTION_BESIDE, Speller, is_literal
 from kernelgrove.core.tape.submodules import fold_submodules
 
 _IMPORTS = {
@@ -22,7 +23,7 @@ _IMPORTS = {
     r"\bF\.": "import torch.nn.functional as F",
 }
 REPLAYED = Kernel("replayed", "Replayed")
-_GLOBALS = ("torch", "F", "Literal", REPLAYED.name)
+_GLOBALS = ("torch", "F", "Literal", REPLAYED.name, FUNCTION_BESIDE.name)
 
 
 def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[Knob]] = lambda _: ()) -> str:
@@ -36,6 +37,7 @@ def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[K
         tape.graph.erase_node(node)
     serves = _take_early_guards(tape, inline)
     fold_submodules(tape)
+    name_owners(tape)
     reserved = {"self", *_GLOBALS, *constants, *(kernel.__name__ for kernel in kernels)}
     forward = Body(tape, reserved, device).lines
     head = _parameters(tape.signature, inline)
@@ -44,7 +46,7 @@ def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[K
         f"def {name}:\n" + textwrap.indent("\n".join(lines), "    ") for name, lines in functions.items() if lines
     ]
     code = "\n\n\n".join(["\n".join(constants.values()), *blocks])
-    return f"{ast.unparse(_docstring(summary))}\n\n{_imports(code, kernels | {REPLAYED})}\n\n{code}\n"
+    return f"{ast.unparse(_docstring(summary))}\n\n{_imports(code, kernels | {REPLAYED, FUNCTION_BESIDE})}\n\n{code}\n"
 
 
 def can_check_early(condition: Node) -> bool:
@@ -92,7 +94,7 @@ def _lift_knobs(tape: Tape, knobs_of: Callable[[Kernel], Sequence[Knob]]) -> dic
     constants = {}
     for node in tape.graph.nodes:
         for knob in knobs_of(node.target) if isinstance(node.target, Kernel) else ():
-            name = f"{node.target.name}_{knob.name}".upper()
+            name = f"{node.target.__name__}_{knob.name}".upper()
             constants[name] = f"{name}: Literal{list(knob.choices)} = {knob.value!r}"
             with tape.graph.inserting_before(node):
                 constant = tape.graph.placeholder(name)

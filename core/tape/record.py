@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, notes
+from kernelgrove.core.tape.pieces import Again, Cuts, cutting
 from kernelgrove.core.tape.recorder import Recorder
 from kernelgrove.core.tape.sizes import resolve_sizes
 from kernelgrove.core.tape.spelling import is_literal
@@ -23,17 +24,20 @@ from kernelgrove.core.tape.tidy import tidy
 def record(recording: Recording) -> Tape:
     """The tape of the first call. The others show which sizes are free. Raises `Untapeable`."""
     first, *others = (*recording.calls, *recording.unseen)
-    tape = _record_call(recording, first)
-    resolve_sizes(tape, (_record_call(recording, call) for call in others))
-    tidy(tape)
-    return tape
+    cuts = Cuts()
+    while True:
+        with suppress(Again):
+            tape = _record_call(recording, first, cuts)
+            resolve_sizes(tape, (_record_call(recording, call, cuts) for call in others))
+            tidy(tape)
+            return tape
 
 
-def _record_call(recording: Recording, call: Call) -> Tape:
+def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
     module = recording.module
-    recorder = Recorder(Tape(module, inspect.signature(module.forward)))
+    recorder = Recorder(Tape(module, inspect.signature(module.forward)), cuts)
     watched = _bind_call(recorder, clone(call))
-    with _watching(recorder, recording.indices):
+    with _watching(recorder, recording.indices), cutting(recorder):
         before, random_state = _outline(module, watched), _random_state()
         try:
             with torch.no_grad(), recorder:

@@ -5,7 +5,7 @@ import re
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from kernelgrove.core.tape.graph import CASTS, Notes, Scope, Tape, Untapeable, call, notes, require, size
+from kernelgrove.core.tape.pieces import Again, Cuts, starts_loop
 from kernelgrove.core.tape.spelling import is_literal, public_name
 from kernelgrove.core.tape.stand_ins import Size, Spy, map_leaves, step_of, unwrap
 
 MOST_STEPS = 3000
-MOST_REPEATS = 256
+MOST_REPEATS = 32
+FEW_REPEATS = 16
+"""A loop that runs longer is kept whole if it can be, as is any loop over a size."""
 
 # The runtime's guards fix what these return, or it says nothing about the result.
 _FIXED = {
@@ -37,15 +40,16 @@ _OPENED = (F.multi_head_attention_forward,)  # Written in Python, and hiding wor
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, cuts: Cuts) -> None:
         super().__init__()
-        self.tape = tape
+        self.tape, self.cuts = tape, cuts
         self.known: dict[int, Node] = {}
         self.scopes: list[Scope] = []
         self.paused = False
         self.refusal: Untapeable | None = None
         """Kept, since the module may catch the exception."""
         self._repeats: Counter[object] = Counter()
+        self._earlier: dict[object, list[types.FrameType]] = {}
 
     def step(self, kind: str, target: Any, args: Any = (), kwargs: Any = None, **facts: Any) -> Node:
         if len(self.tape.graph.nodes) > MOST_STEPS:
@@ -117,16 +121,21 @@ class Recorder(TorchFunctionMode):
         self.learn_names()
         if name in ("shape", "size", "numel", "__len__"):
             return self._sizes(name, *args, *kwargs.values())
+        if "grouped_mm" in name or _picks_matrices(name, args):
+            self._cut()
         result = func(*unwrap(args), **unwrap(kwargs))
+        if name in ("unbind", "split", "chunk") and len(result) > FEW_REPEATS:
+            self._cut(_frames(), is_long=True)
         writes = bool(
             re.fullmatch(r".*[^_]_|__(setitem|i(add|sub|mul|div|or|and|xor))__", name) or kwargs.get("inplace")
         )
         if (
             name in _SHAPE_FROM_DATA
-            or "out" in kwargs
+            or kwargs.get("out") is not None
             or _indexes_by_mask(name, args)
             or not (writes or _tensors(result))
         ):
+            self._cut()
             raise Untapeable(f"`{name}` depends on the data")
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise Untapeable("it uses autocast")
@@ -146,13 +155,13 @@ class Recorder(TorchFunctionMode):
 
     def learn_names(self) -> None:
         """Names values as the variables of the running code do, and notices a long loop there."""
-        frames, frame = [], sys._getframe(1)
-        while frame.f_back and frame.f_globals.get("__name__") != "kernelgrove.core.tape.record":
-            if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-                frames.append(frame)
-            frame = frame.f_back
+        frames = _frames()
         place = (self.scopes[-1].path if self.scopes else "", *((f.f_code, f.f_lasti) for f in frames))
         self._repeats[place] += bool(frames)
+        if self._repeats[place] == FEW_REPEATS:
+            self._earlier[place] = frames
+        elif self._repeats[place] == FEW_REPEATS + 1:  # The loop is in a frame that has lasted, not in its helpers.
+            self._cut([frame for frame in frames if frame in self._earlier[place]], is_long=True)
         if self._repeats[place] > MOST_REPEATS:
             raise Untapeable("it has a long loop")
         for frame in reversed(frames):
@@ -162,12 +171,41 @@ class Recorder(TorchFunctionMode):
                     kind = "hint" if name in parameters else "name"
                     setattr(notes(node), kind, getattr(notes(node), kind) or name)
 
+    def notice_count(self, count: int, frame: types.FrameType) -> None:
+        """Hears that the frame takes the plain value of a size."""
+        if count > 0 and not self.paused and starts_loop(frame):
+            self._cut(_frames())
+
+    def _cut(self, frames: Sequence[types.FrameType] = (), is_long: bool = False) -> None:
+        """Starts again with one of these frames' functions, or the running submodule, kept whole, if it can be."""
+        try:
+            self.cuts.ask(self.tape.module, self.scopes[-1].path if self.scopes else "", frames, is_long)
+        except Again as again:
+            self.refusal = again
+            raise
+
     def _node(self, leaf: Any) -> Any:
         if node := step_of(leaf) or self.known.get(id(leaf)):
             return node
         if isinstance(leaf, Node) or is_literal(leaf):
             return leaf
         raise Untapeable(f"it uses a {type(leaf).__name__} of unknown origin")
+
+
+def _frames() -> list[types.FrameType]:
+    """Those of the model's own code, from the innermost."""
+    frames, frame = [], sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") != "kernelgrove.core.tape.record":
+        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _picks_matrices(name: str, args: Any) -> bool:
+    """From a stack of weights, by data, as a mixture of experts does."""
+    is_stack = name == "__getitem__" and isinstance(args[0], torch.nn.Parameter) and args[0].ndim == 3
+    return is_stack and isinstance(args[1], torch.Tensor)
 
 
 def _target(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -64,7 +64,7 @@ def _simplify(tape: Tape, dimensions: list[Dimension], free: set[Dimension]) -> 
     for node in list(tape.graph.nodes):
         if node.target is size and node.args[0] in uncertain and not _look_back(node):
             continue
-        if notes(node).opaque or _clips(node) or uncertain.intersection(node.all_input_nodes):
+        if notes(node).opaque or op(node) == "piece" or _clips(node) or uncertain.intersection(node.all_input_nodes):
             uncertain.add(node)
         if node.target is size and node not in uncertain:
             dimension = _meaning(node, dimensions)

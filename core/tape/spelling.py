@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
-from kernelgrove.core.tape.graph import Kernel, Untapeable, size
+from kernelgrove.core.tape.graph import Kernel, Piece, Untapeable, size
 
 _NAMESPACES = {
     "torch": torch,
@@ -32,6 +32,7 @@ _COMPARISONS = {
     operator.ge: ast.GtE, operator.is_: ast.Is,
 }  # fmt: skip
 _UNARY = {operator.neg: ast.USub, operator.invert: ast.Invert}
+FUNCTION_BESIDE = Kernel("originals", "function_beside")
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -87,6 +88,8 @@ class Speller:
             return self._call(spell_path(self.root, target), args, node)
         if node.op == "call_method":
             return self._call(_attribute(args[0], target), args[1:], node)
+        if isinstance(target, Piece):
+            return self._call(self._piece(target), args, node)
         if target in _BINARY:
             return ast.BinOp(args[0], _BINARY[target](), args[1])
         if target in _COMPARISONS:
@@ -124,6 +127,14 @@ class Speller:
         return (
             parse(repr(item if isinstance(item, bool) else int(item))) if isinstance(item, int) else ast.Constant(item)
         )
+
+    def _piece(self, piece: Piece) -> ast.expr:
+        if piece.line:
+            raise Untapeable("it has a long loop")
+        owner = spell_path(self.root, piece.path) if piece.path else ast.Name("self")
+        if piece.is_global:
+            return ast.Call(ast.Name(FUNCTION_BESIDE.name), [owner, ast.Constant(piece.name)], [])
+        return owner if piece.name == "forward" else _attribute(owner, piece.name)
 
     def _call(self, function: ast.expr, args: list[ast.expr], node: Node) -> ast.expr:
         return ast.Call(function, args, [ast.keyword(key, self.value(item)) for key, item in node.kwargs.items()])

@@ -1,6 +1,7 @@
 """What the running module is handed in place of sizes and objects, so that the tape sees how it uses them."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ class Size(torch.SymInt):
         return int
 
     def __index__(self) -> int:
+        self.recorder.notice_count(value(self.step), sys._getframe(1))
         self.recorder.guard(operator.eq, self, value(self.step))
         return value(self.step)
 
