@@ -65,7 +65,7 @@ extern "C" bool run(const Arguments* arguments) {
                 a.b.tile(b, padded, shared, room);
                 a.c.tile(c, padded, shared, room);
                 for (Int t = 0; t < tokens; t++) {
-                    float *step = steps + t * WIDE, *input = x + t * WIDE;
+                    float *step = steps + t * WIDE, *input = x + t * WIDE, *b_t = b + t * padded, *c_t = c + t * padded;
                     for (Int i = 0; i < round_up(count, LANES); i += LANES) {
                         const Vec biased = load(step + i) + load(bias + i);
                         store(step + i, a.softplus ? softplus(biased) : biased);
@@ -73,7 +73,7 @@ extern "C" bool run(const Arguments* arguments) {
                         store(input + i, load(input + i) * load(step + i));
                     }
                     for (Int i = 0; i < count; i += GROUP * LANES) {
-                        advance(y + i, states + i, rates + i, step + i, input + i, b + t * padded, c + t * padded, size);
+                        advance(y + i, states + i, rates + i, step + i, input + i, b_t, c_t, size);
                     }
                     if (a.gate) activate(SILU, y, gates + t * WIDE, y, count);
                     a.out.commit(a.out.at(row, token + t, start), count, y);

@@ -1,0 +1,88 @@
+"""Small language models whose time is in something other than attention, and calls of their operators."""
+
+import torch
+import transformers
+from torch.utils._pytree import tree_map_only
+
+_SHARED = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 96, "initializer_range": 0.1}
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 48}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_DELTA = {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+CONFIGS = {
+    "mamba": {"state_size": 4},
+    "falcon_mamba": {"state_size": 4},
+    "jamba": _ATTENTION
+    | _EXPERTS
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "expert_layer_offset": 0, "use_mamba_kernels": False},
+    "qwen3_5_text": _ATTENTION | _DELTA,
+    "qwen3_next": _ATTENTION | _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_moe": _ATTENTION | _EXPERTS | {"norm_topk_prob": True},
+    "mixtral": _ATTENTION | {"num_local_experts": 4},
+    "olmoe": _ATTENTION | _EXPERTS | {"eos_token_id": None},
+}
+
+
+def small_model(kind, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_SHARED | CONFIGS[kind])
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval().requires_grad_(False)
+
+
+def exactly(reference, *arguments):
+    return reference(*tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, arguments))
+
+
+_MODULES = (
+    "selective_scan",
+    "causal_conv",
+    "gated_rms_norm",
+    "gated_delta_rule",
+    "routing",
+    "experts",
+    "cross_entropy",
+)
+OPERATORS = [f"{module}.{module}" for module in _MODULES]
+
+
+def sample_call(name, batch, length, large=False, dtype=torch.float32, device="cpu"):
+    """Arguments of an operator: tiny, or `large` as in the benchmarks' models."""
+
+    def normal(*shape):
+        return torch.randn(shape, device=device).to(dtype)
+
+    def whole(below, *shape):
+        return torch.randint(below, shape, device=device)
+
+    tokens = batch * length
+    match name.partition(".")[0]:
+        case "selective_scan":
+            channels, size = (1536, 16) if large else (2, 2)
+            x, step = normal(2, batch, channels, length).mT
+            b, c = normal(2, batch, length, size)
+            skip, bias = normal(2, channels)
+            gate = normal(batch, length, channels)
+            return x, step, -normal(channels, size).abs(), b, c, skip, gate, bias, None, True
+        case "causal_conv":
+            channels = 6144 if large else 5
+            return normal(batch, length, channels).mT, normal(channels, 1, 4), normal(channels), "silu", True
+        case "gated_rms_norm":
+            heads, width = (16, 128) if large else (2, 5)
+            return *normal(2, batch, length, heads, width), normal(width), "silu", 1e-6
+        case "gated_delta_rule":
+            heads, depth = (16, 128) if large else (1, 20)
+            decay, beta = normal(2, batch, length, heads).sigmoid()
+            return *normal(3, batch, length, heads, depth), -decay.float(), beta, None, 0.25, 1e-6
+        case "routing":
+            return normal(batch, length, 64 if large else 5), 8 if large else 2, True
+        case "experts":
+            count, chosen, inner, width = (64, 8, 768, 2048) if large else (3, 2, 5, 6)
+            weights = (*normal(2, count, inner, width), normal(count, width, inner))
+            return normal(tokens, width), whole(count, tokens, chosen), normal(tokens, chosen), *weights, "silu"
+    classes = 32000 if large else 5
+    return normal(batch, classes), whole(classes, batch), -100, "none" if batch < 1 else "mean"
