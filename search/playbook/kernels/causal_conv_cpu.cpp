@@ -37,7 +37,8 @@ static bool along_tokens(const Arguments& a) {
 static bool along_channels(const Arguments& a) {
     const Int taps = a.taps, span = TOKENS + taps - 1;
     const Int across = ceil_div(a.channels, WIDE), down = ceil_div(a.length, TOKENS), tasks = across * a.batch * down;
-    return parallel(a.threads, a.batch * a.length * a.channels, (span + taps + 2) * WIDE + LANES * span, [&](Worker worker) {
+    const Int floats = (span + taps + 2) * WIDE + LANES * span;
+    return parallel(a.threads, a.batch * a.length * a.channels, floats, [&](Worker worker) {
         float *x = worker.take(span * WIDE), *weight = worker.take(taps * WIDE), *bias = worker.take(WIDE);
         float *sums = worker.take(WIDE), *room = worker.take(LANES * span);
         for (Int task = worker.begin(tasks), held = -1; task < worker.end(tasks); task++) {
@@ -48,8 +49,9 @@ static bool along_channels(const Arguments& a) {
                 read_columns(weight, WIDE, a.weight, held = start, count, taps, room);
                 read_columns(bias, WIDE, a.bias, start, count, 1, room);
             }
-            memset(x, 0, (taps - 1 - earlier) * WIDE * sizeof(float));
-            a.x.tile(x + (taps - 1 - earlier) * WIDE, WIDE, {row, token - earlier, earlier + tokens, start, count}, room);
+            const Int padding = (taps - 1 - earlier) * WIDE;
+            memset(x, 0, padding * sizeof(float));
+            a.x.tile(x + padding, WIDE, {row, token - earlier, earlier + tokens, start, count}, room);
             for (Int t = 0; t < tokens; t++) {
                 for (Int i = 0; i < count; i += LANES) {
                     Vec sum = load(bias + i);

@@ -21,7 +21,7 @@ extern "C" bool run(const Arguments* arguments) {
         for_rows(worker, a.sizes, [&](Index row) {
             const float* x = a.x.read(a.x.at(row), width, normed);
             const float scale = 1 / __builtin_sqrtf(row_sum(x, width, 0, [](Vec v) { return v * v; }) / width + a.eps);
-            for_vectors(width, [=](Int i, Int n) { store(normed + i, load(x + i, n) * scale * load(scales + i, n), n); });
+            for_vectors(width, [=](Int i, Int n) { store(normed + i, load(x + i, n) * scale * load(scales + i, n)); });
             float* out = a.out.draft(a.out.at(row), room);
             activate(a.activation, out, a.gate.read(a.gate.at(row), width, room), normed, width);
             a.out.commit(a.out.at(row), width, out);
