@@ -131,16 +131,14 @@ def follow_address() -> None:
         move()
 
 
-def attempt(action: Callable[..., object], *args: object, done: str = "") -> bool:
-    """Tells the user why, if it cannot be done."""
-    st.session_state["problem"] = ""
+def attempt(action: Callable[..., object], *args: object, done: str = "") -> None:
+    """Tells the user `done`, or why it could not be done."""
     try:
         action(*args)
     except KernelgroveError as error:
         st.session_state["problem"] = str(error)
-        return False
-    st.session_state["news"] = done
-    return True
+    else:
+        st.session_state.update(problem="", news=done)
 
 
 def user() -> str:

@@ -41,5 +41,5 @@ def workload(run: Run) -> str:
     return PurePath(named).name if PurePath(named).is_absolute() else named
 
 
-def joined(*parts: str | None) -> str:
-    return " · ".join(filter(None, parts))
+def joined(*parts: object) -> str:
+    return " · ".join(str(part) for part in parts if part)

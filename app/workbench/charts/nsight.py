@@ -30,7 +30,14 @@ def bars(data: Bars, spell: Callable[[float], str], most: float | None = None) -
     ]
     most = most or max(value or 0 for values in data.series.values() for value in values) or 1
     xaxis = {"visible": False, "range": [0, most * 1.22]}
-    return figure(traces, _HEIGHT, showlegend=False, bargap=0.3, xaxis=xaxis, yaxis={"autorange": "reversed"})
+    return figure(
+        traces,
+        _HEIGHT,
+        showlegend=False,
+        bargap=max(0.3, 1 - 0.17 * len(data.labels)),
+        xaxis=xaxis,
+        yaxis={"autorange": "reversed"},
+    )
 
 
 def roofline(rooflines: Mapping[str, Roofline], first: str) -> go.Figure:

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import plotly.graph_objects as go
 
-from kernelgrove.app.workbench.charts.style import CLEAR, GREEN, GREY, SERIES, TIMES, figure
+from kernelgrove.app.workbench.charts.style import AMBER, CLEAR, GREEN, GREY, SERIES, TIMES, figure
 from kernelgrove.app.workbench.data.progress import Step
 from kernelgrove.app.workbench.data.time_spent import Slice
 from kernelgrove.app.workbench.words import between, duration
@@ -34,7 +34,7 @@ def timing_bars(timings: Sequence[tuple[str, Interval, bool]]) -> go.Figure:
             "array": [i.high - i.value for i in intervals],
             "arrayminus": [i.value - i.low for i in intervals],
             "thickness": 1.2,
-            "color": "#66736d",
+            "color": AMBER,
         },
         hovertext=[between(i, duration) for i in intervals],
         hoverinfo="text",
@@ -81,7 +81,7 @@ def icicle(slices: Sequence[Slice], full_ms: float) -> go.Figure:
         domain={"x": [0, min(1, slices[0].ms / full_ms)]},
     )
     margin = dict.fromkeys("lrtb", 0)
-    return figure([chart], 30 * levels, margin=margin, uniformtext={"minsize": 11, "mode": "hide"})
+    return figure([chart], 34 * levels, margin=margin, uniformtext={"minsize": 11, "mode": "hide"})
 
 
 def progress_lines(lines: Mapping[str, Sequence[Step]], against: str) -> go.Figure:

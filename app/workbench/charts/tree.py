@@ -27,7 +27,12 @@ def tree_figure(points: Sequence[Point]) -> go.Figure:
     for name, (standings, symbol, colour) in _MARKS.items():
         if not (own := [point for point in points if point.standing in standings]):
             continue
-        marker = {"symbol": symbol, "size": size if name == "Timed" else size * 0.8, "color": colour, "opacity": 1}
+        marker: dict[str, object] = {
+            "symbol": symbol,
+            "size": size if name == "Timed" else size * 0.8,
+            "color": colour,
+            "opacity": 1,
+        }
         traces.append(go.Scatter(x=[None], y=[None], mode="markers", name=name, marker=marker | {"size": 10}))
         if name == "Timed":
             marker |= {"color": [point.shade for point in own], "coloraxis": "coloraxis"}

@@ -27,14 +27,22 @@ class Slice:
 def time_spent(module_ms: Mapping[str, float], replaced: Iterable[str] = ()) -> list[Slice]:
     """Parents first. A module that was timed as less than its parts is given their sum."""
     parents = {path: _parent(path, module_ms) for path in module_ms}
+    replaced = set(replaced)
+    layers = {*parents.values(), *replaced}
+
+    def like(path: str) -> str:
+        """Numbered layers are alike. The numbered leaves of a Sequential are not."""
+        head, dot, last = path.rpartition(".")
+        return _INDEX.sub("*", path) if path in layers else _INDEX.sub("*", head) + dot + last
+
     parts: dict[str | None, float] = defaultdict(float)
     totals: dict[str, float] = defaultdict(float)
     for path in sorted(module_ms, key=_depth, reverse=True):
         ms = max(module_ms[path], parts[path])
         parts[parents[path]] += ms
-        totals[_like(path)] += ms
-    above = {_like(path): parent and _like(parent) for path, parent in parents.items()}
-    marked, least = set(map(_like, replaced)), totals[""] * _SMALLEST
+        totals[like(path)] += ms
+    above = {like(path): parent and like(parent) for path, parent in parents.items()}
+    marked, least = set(map(like, replaced)), totals[""] * _SMALLEST
     shown = [path for path in sorted(above, key=_depth) if totals[path] > least]
     return [Slice(path, above[path], totals[path], path in marked) for path in shown]
 
@@ -48,7 +56,3 @@ def _parent(path: str, known: Mapping[str, float]) -> str | None:
         if (path := path.rpartition(".")[0]) in known:
             return path
     return None
-
-
-def _like(path: str) -> str:
-    return _INDEX.sub("*", path)

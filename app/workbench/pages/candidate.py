@@ -74,7 +74,7 @@ def _profile(view: View, node: Node) -> None:
     if wanted and view.trace.device.is_gpu and not view.is_example:
         if st.button("Profile with Nsight Compute" if node in wanted else "Profile its parent too"):
             with st.spinner("Replaying each kernel under ncu", show_time=True):
-                all(attempt(profile_now, view.store, each) for each in wanted)
+                attempt(lambda: [profile_now(view.store, each) for each in wanted])
             st.rerun()
     elif not counted:
         st.header("What a GPU run shows here")

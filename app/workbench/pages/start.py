@@ -120,7 +120,7 @@ def _workload() -> str:
     return str(file)
 
 
-def _machine(found: tuple[Card, ...]) -> None:
+def _machine(found: list[Card]) -> None:
     with st.container(border=True):
         st.subheader("This machine")
         if not found:
@@ -132,7 +132,9 @@ def _machine(found: tuple[Card, ...]) -> None:
         rows = (
             (
                 card.name,
-                f"{words.size(card.used_bytes)} of {words.size(card.total_bytes)}",
+                f"{words.size(card.used_bytes or 0)} of {words.size(card.total_bytes)}"
+                if card.total_bytes
+                else words.NOTHING,
                 words.NOTHING if card.load is None else f"{card.load:.0%}",
             )
             for card in found

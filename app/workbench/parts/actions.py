@@ -24,11 +24,14 @@ _DONE = {
 
 
 def _decide(view: View, node: Node, action: Action, field: str = "") -> None:
-    said = st.session_state[field] if field else ""
-    if attempt(steer, view.store, node.id, action, session.user(), said, done=_DONE[action]):
-        st.session_state.pop("reviewing", None)
+    def decide() -> None:
+        steer(view.store, node.id, action, session.user(), st.session_state[field] if field else "")
         if field:
             st.session_state[field] = ""
+        if action in ("approve", "reject", "prune"):
+            st.session_state.pop("reviewing", None)
+
+    attempt(decide, done=_DONE[action])
 
 
 def verdict_buttons(view: View, node: Node) -> None:

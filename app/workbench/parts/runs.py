@@ -59,11 +59,18 @@ def _row(run: Run) -> None:
         st.button("Open", key=f"open {run.id}", on_click=partial(session.move, "overview", run=run.id))
         with st.popover("Delete", key=f"deleting {run.id}", disabled=going):
             text.muted("Its candidates, decisions and recordings go for good.")
-            st.button("Delete this run", key=f"delete {run.id}", type="primary", on_click=_delete, args=(run.id,))
+            st.button(
+                "Delete this run",
+                key=f"delete {run.id}",
+                type="primary",
+                on_click=session.attempt,
+                args=(_delete, run.id),
+            )
 
 
 def _delete(run: str) -> None:
-    if session.attempt(session.own_store().delete_run, run, done="Deleted") and session.here("run") == run:
+    session.own_store().delete_run(run)
+    if session.here("run") == run:
         session.move(run="")
 
 

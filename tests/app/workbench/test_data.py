@@ -38,6 +38,10 @@ def test_like_layers_are_one_slice_under_their_nearest_timed_ancestor():
     ]
 
 
+def test_the_leaves_of_a_sequential_stay_apart():
+    assert [part.label for part in time_spent({"": 5, "0": 3, "1": 2})] == ["model", "0", "1"]
+
+
 def test_no_module_is_drawn_smaller_than_its_parts():
     assert [part.ms for part in time_spent({"": 5, "a": 3, "a.b": 4, "c": 2})] == [6, 4, 2, 4]
 

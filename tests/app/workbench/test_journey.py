@@ -10,7 +10,7 @@ from workbench import click, go_to, serving, visit
 
 from kernelgrove.storage.store import Store
 
-PATIENCE = 400_000
+PATIENCE = 180_000
 WORKLOAD = """import torch
 from torch import nn
 
@@ -34,12 +34,22 @@ class Total(nn.Module):
         return torch.stack([column.sum() for column in x.unbind(1)])
 
 
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate, self.total = Norm(), Gate(), Total()
+
+    def forward(self, x):
+        # Reading data keeps the parts separate targets. The playbook has an edit for the first two.
+        return self.total(self.gate(self.norm(x) if x.any() else x))
+
+
 def get_model():
-    return nn.Sequential(Norm(), Gate(), Total())
+    return Model()
 
 
 def get_inputs():
-    return [torch.randn(512, 256)]
+    return [torch.randn(64, 256)]
 """
 MINE = "def forward(self, x):\n    return x.sum(0)\n"
 
@@ -70,8 +80,7 @@ def test_a_model_goes_from_start_to_a_branch_with_an_edit_approved_one_rejected_
         run = store.runs()[0]
         assert run.id in tab.url and run.candidates == 0
 
-        total = store.summaries(run.id, "total")[0]
-        visit(tab, served, f"candidate?run={run.id}&node={total.id}")
+        visit(tab, served, f"candidate?run={run.id}&node={store.summaries(run.id, 'total')[0].id}")
         tab.get_by_role("tab", name="Edit").click()
         tab.get_by_label("Title").fill("One reduction")
         tab.get_by_role("textbox", name="Code").fill(MINE)
@@ -80,10 +89,10 @@ def test_a_model_goes_from_start_to_a_branch_with_an_edit_approved_one_rejected_
         expect(tab.get_by_text("Over the original")).to_be_visible(timeout=PATIENCE)
 
         go_to(tab, "review")
-        click(tab, "Approve")
-        expect(tab.get_by_text("1 edit to review")).to_be_visible()
         tab.get_by_label("Reason for rejecting").fill("Not this one.")
         click(tab, "Reject")
+        expect(tab.get_by_text("1 edit to review")).to_be_visible()
+        click(tab, "Approve")
         expect(tab.get_by_text(re.compile("^(Done|Failed)$"))).to_be_visible(timeout=PATIENCE)
         assert store.run(run.id).status == "done", store.run(run.id).message
 
@@ -94,7 +103,7 @@ def test_a_model_goes_from_start_to_a_branch_with_an_edit_approved_one_rejected_
         expect(tab.get_by_text(f"Committed to the branch kernelgrove-{run.id}")).to_be_visible()
         assert "+    return x.sum(0)" in Path(download.value.path()).read_text()
 
-    mine, approved, rejected = (store.node(decision.node) for decision in store.decisions(run.id))
+    mine, rejected, approved = (store.node(decision.node) for decision in store.decisions(run.id))
     assert (mine.evaluation.outcome, approved.evaluation.outcome, rejected.evaluation) == ("timed", "timed", None)
     assert repository.git.show(f"kernelgrove-{run.id}:fast_model/total.py").strip() == MINE.strip()
     assert repository.head.commit == first and not repository.is_dirty()
