@@ -11,6 +11,7 @@ from triton.runtime.jit import JITFunction
 from kernelgrove.core.types import CompiledKernel
 from kernelgrove.core.verify.judge import DRAWN
 from kernelgrove.core.verify.trials import Trial
+from kernelgrove.profiling.clock import steady_heap
 from kernelgrove.profiling.evaluation.blocks import Blocks
 from kernelgrove.profiling.evaluation.runner import Runner
 from kernelgrove.profiling.evaluation.source import Conduct, Expected, Resources, Source
@@ -18,14 +19,10 @@ from kernelgrove.profiling.simulator import Launch, MemoryFault, compile_for_gpu
 from kernelgrove.profiling.timer import Sample
 from kernelgrove.profiling.workers.blame import describe
 
-_LARGEST_HEAP_BLOCK = 31 << 20
-
 
 class Subject:
     def __init__(self, source: Source) -> None:
-        # Freeing one large block raises glibc's mmap threshold, as in any process that has run a model. Otherwise
-        # page faults would depend on what this worker happened to do before, and the two sides would differ.
-        torch.empty(_LARGEST_HEAP_BLOCK, dtype=torch.uint8)
+        steady_heap()
         self._simulation = contextlib.ExitStack()
         self._launches = [] if source.device.startswith("cuda") else self._simulation.enter_context(interpreting())
         self._recorded_launches: list[Launch] = []

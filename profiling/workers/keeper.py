@@ -24,7 +24,7 @@ _WATCH_SECONDS = 0.25
 
 def keep(control: socket.socket, channel: socket.socket, spawn: Spawn, work: Callable[[], None]) -> None:
     """Forks `work`. Ends it and all that it started when it exits, breaks a limit, or the run closes `control`."""
-    os.setsid()
+    os.setpgid(0, 0)  # Killing the server must leave us to clean up.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Daemons that the worker starts stay our descendants.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     output, printed = os.pipe()
@@ -90,8 +90,7 @@ class _Keeper:
         if order not in (STOP, CONTINUE):
             return Report(children=sum(process.pid != self.pid for process in _living()))
         self.stopped = order == STOP
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGSTOP if self.stopped else signal.SIGCONT)
+        _signal(self.pid, signal.SIGSTOP if self.stopped else signal.SIGCONT)
         return Report()
 
     def drain(self) -> None:
@@ -131,9 +130,7 @@ def _living() -> list[psutil.Process]:
 
 def _end_all(pid: int) -> int:
     """Kills and reaps every descendant, and returns the worker's exit status."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
-    os.kill(pid, signal.SIGKILL)
+    _signal(pid, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -142,6 +139,13 @@ def _end_all(pid: int) -> int:
                     with contextlib.suppress(psutil.Error):
                         process.kill()
     return status
+
+
+def _signal(pid: int, number: int) -> None:
+    """To the worker's process group, and to the worker, which may have left it."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, number)
+    os.kill(pid, number)
 
 
 def _prctl(option: int, value: int) -> None:
