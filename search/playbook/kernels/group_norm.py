@@ -7,6 +7,7 @@ loads are wide in both memory formats.
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._launch import ACTIVATIONS, launcher
+from ._launch import ACTIVATIONS, check_operands, launcher
 from ._operators import normalize_groups
 from ._triton import activate, load_floats, on_device_of, power_of_two
 
@@ -39,7 +40,7 @@ def _offsets(image, position, channel, positions, CHANNELS: tl.constexpr, CHANNE
 
 @triton.jit
 def chunk_moments_kernel(
-    means, squares, x, positions, chunks, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    means, squares, x, added, positions, chunks, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     TALL: tl.constexpr, WIDE: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """Each channel's mean over STEPS tiles, and its sum of squares about that mean, as [batch, channels, chunks]."""
@@ -59,9 +60,12 @@ def chunk_moments_kernel(
         gap_squares += gap * gap
     total = tl.sum(gaps, 0, keep_dims=True)
     shift = total / tl.minimum(positions - start, TALL * STEPS).to(tl.float32)
+    spread = tl.sum(gap_squares, 0, keep_dims=True) - total * shift
     slot = (image * CHANNELS + channel) * chunks + chunk
+    if added is not None:
+        shift += load_floats(added + image * CHANNELS + channel, channel < CHANNELS)
     tl.store(means + slot, pivot + shift, mask=channel < CHANNELS)
-    tl.store(squares + slot, tl.sum(gap_squares, 0, keep_dims=True) - total * shift, mask=channel < CHANNELS)
+    tl.store(squares + slot, spread, mask=channel < CHANNELS)
 
 
 @triton.jit
@@ -98,7 +102,7 @@ def group_moments_kernel(
 
 @triton.jit
 def group_norm_kernel(
-    out, x, moments, weight, bias, positions, tiles, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    out, x, added, moments, weight, bias, positions, tiles, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
     TALL: tl.constexpr, WIDE: tl.constexpr, SIZE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """Normalises, scales and activates one tile."""
@@ -109,13 +113,17 @@ def group_norm_kernel(
     scale = load_floats(moments + 1, channel < CHANNELS)
     if weight is not None:
         scale *= load_floats(weight + channel, channel < CHANNELS)
-    result = (load_floats(x + offsets, mask) - load_floats(moments, channel < CHANNELS)) * scale
+    mean = load_floats(moments, channel < CHANNELS)
+    if added is not None:
+        mean -= load_floats(added + image * CHANNELS + channel, channel < CHANNELS)
+    result = (load_floats(x + offsets, mask) - mean) * scale
     if bias is not None:
         result += load_floats(bias + channel, channel < CHANNELS)
     tl.store(out + offsets, activate(result, ACTIVATION), mask=mask)
 
 
 def _kernel(
+    shift: Tensor | None,
     out: Tensor,
     x: Tensor,
     weight: Tensor | None,
@@ -141,13 +149,16 @@ def _kernel(
     moments = x.new_empty(2 * batch * groups, dtype=torch.float32)
     shape = (channels, channels_last, tall, wide)
     with on_device_of(x):
-        chunk_moments_kernel[(blocks * chunks,)](means, squares, x, positions, chunks, *shape, steps, num_warps=warps)
+        chunk_moments_kernel[(blocks * chunks,)](
+            means, squares, x, shift, positions, chunks, *shape, steps, num_warps=warps
+        )
         group_moments_kernel[(batch * groups,)](
             moments, means, squares, positions, chunks, eps, size, tall * steps, 1024
         )
         group_norm_kernel[(blocks * tiles,)](
-            out, x, moments, weight, bias, positions, tiles, *shape, size, ACTIVATIONS[activation], num_warps=warps
-        )
+            out, x, shift, moments, weight, bias, positions, tiles, *shape, size, ACTIVATIONS[activation],
+            num_warps=warps,
+        )  # fmt: skip
 
 
 @launcher
@@ -158,10 +169,16 @@ def group_norm(
     bias: Tensor | None,
     eps: float,
     activation: str = "identity",
+    shift: Tensor | None = None,
     *,
     tile: Literal[1024, 2048, 4096, 8192] = 2048,
     steps: Literal[2, 4, 8, 16, 32] = 8,
     warps: Literal[2, 4, 8] = 4,
 ) -> Tensor:
-    """activation(F.group_norm(...)) in two passes over x. A channels-last input gives a channels-last result."""
-    return normalize_groups(_kernel, x, groups, weight, bias, eps, activation, tile=tile, steps=steps, warps=warps)
+    """activation(F.group_norm(...)) in two passes over x. A channels-last input gives a channels-last result.
+
+    `shift`, which broadcasts to [batch, channels], is added to x first.
+    """
+    check_operands(x, shift)
+    kernel = partial(_kernel, None if shift is None else shift.expand(x.shape[:2]).contiguous())
+    return normalize_groups(kernel, x, groups, weight, bias, eps, activation, tile=tile, steps=steps, warps=warps)

@@ -1,6 +1,6 @@
 """Scaling by channel, and adaptive LayerNorm, in Triton."""
 
-# ruff: noqa: ANN001
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import Any, Literal

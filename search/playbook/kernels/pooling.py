@@ -1,6 +1,6 @@
 """Pooling in Triton. Results are channels last."""
 
-# ruff: noqa: ANN001
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import Literal

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from playbook import Does, functions, recorded, rewritten
 from torch import nn
 
+from kernelgrove.profiling.simulator import interpreting
 from kernelgrove.search.playbook.rewrite import rewrite
 
 
@@ -121,3 +122,20 @@ def test_adaptive_layer_norm_takes_the_gated_residual_unless_that_is_needed_firs
     edit = rewritten(Does(forward), (*torch.randn(2, 3, 5, 24), torch.randn(3, 72)), folder=tmp_path)
     assert "adaptive_layer_norm" in edit.recipe
     assert ("add_adaptive_layer_norm(" in edit.candidate.source) != is_needed_early
+
+
+@pytest.mark.parametrize("has_embedding", [False, True])
+def test_on_a_gpu_group_norm_takes_the_bias_and_the_embedding(has_embedding, tmp_path):
+    def forward(self, x, embedding):
+        return F.group_norm(self.conv(x) + embedding[:, :, None, None] if has_embedding else self.conv(x), 4)
+
+    module, arguments = block(forward), (torch.randn(2, 16, 5, 5), torch.randn(2, 16))
+    edit = rewrite(recorded(module, arguments), "triton")
+    assert "group_norm_shift" in edit.recipe and "bias=" not in edit.candidate.source
+    with interpreting():
+        torch.testing.assert_close(functions(edit.candidate, tmp_path).forward(module, *arguments), module(*arguments))
+
+
+def test_a_division_by_one_goes_unless_it_keeps_the_result_apart_from_an_argument(tmp_path):
+    assert "/" not in body(block(lambda self, x: (self.conv(x) + x) / 1.0), tmp_path)
+    assert rewrite(recorded(Does(lambda self, x: x[0] / 1.0), (torch.randn(2, 3),)), "cpp") is None

@@ -1,0 +1,32 @@
+"""A division by one, or a padding by nothing, only copies a tensor."""
+
+from torch.fx import Node
+
+from kernelgrove.core.tape.graph import Tape, alike, argument, is_tensor, notes, only_user, op, value
+from kernelgrove.core.tape.sizes import is_argument
+from kernelgrove.search.playbook.entries import Language, fits_kernel
+
+TITLE = "Drop steps that change nothing"
+STAGE = 18
+
+
+def rewrite(tape: Tape, language: Language) -> None:
+    for node in tape.find("mul", "div", "pad"):
+        source = argument(node, 0, "input")
+        if fits_kernel(node, source) and alike(node, source) and _is_idle(tape, node) and _is_unshared(tape, source):
+            notes(source).restrided |= value(source).stride() != value(node).stride()
+            tape.replace(node, source)
+
+
+def _is_idle(tape: Tape, node: Node) -> bool:
+    if op(node) != "pad":
+        return not node.kwargs and type(node.args[1]) in (int, float) and node.args[1] == 1
+    sides = argument(node, 1, "pad")
+    return all(value(side) == 0 and not (tape.free and isinstance(side, Node)) for side in sides)
+
+
+def _is_unshared(tape: Tape, source: Node) -> bool:
+    """Nothing else holds its memory, so no caller can tell it from a copy."""
+    memory = value(source).untyped_storage()._cdata
+    holders = [n for n in tape.graph.nodes if is_tensor(n) and value(n).untyped_storage()._cdata == memory]
+    return all(only_user(n) and not (is_argument(n) or n.op == "get_attr" or notes(n).opaque) for n in holders)

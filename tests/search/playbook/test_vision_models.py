@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+import small_vision
+import torch
+from playbook import best, functions, patched, traced
+
+from kernelgrove.core import recording
+from kernelgrove.core.recording import Call, Recording
+from kernelgrove.profiling.evaluate import Evaluator
+from kernelgrove.profiling.simulator import interpreting
+from kernelgrove.profiling.workers import Workers
+from kernelgrove.search.playbook.rewrite import rewrite
+
+ENTRIES = {
+    "resnet": {"convolution", "pooling"},
+    "efficientnet": {"convolution", "pooling"},
+    "convnext": {"convolution", "depthwise_layer_norm", "scale_add", "pooling"},
+    "swin": {"attention", "window_attention", "layer_norm"},
+    "image_decoder": {"convolution", "group_norm"},
+}
+
+
+def trace_of(name, folder, dtype="float32"):
+    file = folder / f"small_{name}_{dtype}.py"
+    file.write_text(
+        f"import sys, torch\nsys.path.append({str(Path(small_vision.__file__).parent)!r})\n"
+        f"from small_vision import {name} as build\n"
+        f"def get_model(): return build()[0].to(torch.{dtype})\n"
+        f"def get_inputs(): return [x.to(torch.{dtype}) for x in build()[1]]\n"
+    )
+    return traced(file, folder, device="cpu")
+
+
+def whole(trace):
+    return next(target for target in trace.targets if target.paths == ("",))
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_the_expected_entries_match_on_a_gpu_and_the_results_agree(name, tmp_path):
+    torch.manual_seed(0)
+    model, inputs = getattr(small_vision, name)()
+    edit = rewrite(Recording(model.requires_grad_(False), (Call(tuple(inputs)),)), "triton")
+    assert set(edit.recipe) >= ENTRIES[name]
+    assert "F.batch_norm(" not in edit.candidate.source and "conv2d(" not in edit.candidate.source
+    code = functions(edit.candidate, tmp_path)
+    code.prepare(model)
+    with interpreting(check_memory=False):
+        torch.testing.assert_close(code.forward(model, *inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_the_patched_model_gives_the_same_results_on_a_cpu(name, tmp_path):
+    trace = trace_of(name, tmp_path)
+    workload = recording.load(trace.snapshot.file)
+    expected = workload(workload.calls[0])
+    package, edits = patched(workload.model, sorted(trace.targets, key=lambda target: -target.share), tmp_path)
+    torch.testing.assert_close(workload(workload.calls[0]), expected, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert {entry for edit in edits for entry in edit.recipe} >= ENTRIES[name] - {"window_attention"}
+    assert package.stats(workload.model)["fallen_back"] == 0
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("resnet", "float32"), ("efficientnet", "bfloat16")])
+def test_a_convolutional_network_is_one_target_beside_its_blocks_and_passes_the_evaluator(name, dtype, tmp_path):
+    trace = trace_of(name, tmp_path, dtype)
+    assert len(trace.targets) > 2
+    with Workers(tmp_path / "workers") as workers:
+        workers.use(trace.snapshot)
+        evaluator = Evaluator(workers, trace.device, sandbox=False)
+        evaluation = evaluator.evaluate(whole(trace), best(whole(trace)).candidate, trusted=True)
+    assert evaluation.right, evaluation.reason
