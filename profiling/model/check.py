@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from kernelgrove.core.types import Verdict
 from kernelgrove.profiling.model.field import Entrant, Field
+from kernelgrove.profiling.workers import WorkerFailed
 
 T = TypeVar("T")
 _JOBS = "kernelgrove.profiling.model"
@@ -43,7 +44,10 @@ class ModelCheck:
             field = self._field
             field.make_room(_WIDE_COPIES)
             job, arguments = f"{_JOBS}.reference:make_reference", (field.snapshot, field.device, self._reference)
-            found = self._run(job, Character, *arguments)
+            try:
+                found = self._run(job, Character, *arguments, True)
+            except WorkerFailed:  # The order of the input's values may matter, and on a GPU a bad index is fatal.
+                found = self._run(job, Character, *arguments, False)
             (draft := file.with_suffix(".draft")).write_bytes(form.dump_json(found))
             draft.replace(file)
         return form.validate_json(file.read_bytes())

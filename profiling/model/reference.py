@@ -43,20 +43,19 @@ class Reference:
     """The outputs in which eager's own error is near the distance between two inputs' outputs."""
 
 
-def make_reference(snapshot: str, device: Device, file: Path) -> Character:
+def make_reference(snapshot: str, device: Device, file: Path, shuffles: bool = True) -> Character:
     workload = open_workload(snapshot, device)
     with ExitStack() as stack:
         if device.is_gpu:
             stack.enter_context(device_lock(device, shared=True))
         uses_library = _calls_generate(workload)
         own_loop = not uses_library and _has_own_loop(workload)
-        found = (_expect(workload, case, own_loop, uses_library or own_loop) for case in cases(workload))
-        expected = dict(filter(None, found))
+        inputs = [case for case in cases(workload) if shuffles or case.name != SHUFFLED]
+        expected = {case.name: _expect(workload, case, own_loop, uses_library or own_loop) for case in inputs}
         wide, to_wide = _widened(workload, device)
-        for case in cases(workload):
-            if case.name in expected:
-                exact = partial(observe, wide, clone(case.call, to_wide), own_loop)
-                expected[case.name] = with_exact(expected[case.name], exact)
+        for case in inputs:
+            exact = partial(observe, wide, clone(case.call, to_wide), own_loop)
+            expected[case.name] = with_exact(expected[case.name], exact)
     noise = _noise(expected[TIMED], expected.get(SHUFFLED))
     recording.save(Reference(expected, frozenset(noise)), file)
     return Character(tuple(expected), own_loop, _remarks(expected[TIMED], noise))
@@ -74,21 +73,14 @@ def judge_outputs(reference_file: Path, file: Path, stock_files: Sequence[Path],
     return worst(verdicts)
 
 
-def _expect(workload: Workload, case: Case, own_loop: bool, generates: bool) -> tuple[str, Expectation] | None:
+def _expect(workload: Workload, case: Case, own_loop: bool, generates: bool) -> Expectation:
     inside: list[None] = []
     with ExitStack() as hooks:
         for module in generators(workload.model) or [workload.model] if generates else ():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_: inside.append(None)))
             hooks.enter_context(module.register_forward_hook(lambda *_: inside.clear()))
-        try:
-            # A choice outside a generating model is its loop picking the next token, which forcing has settled.
-            return case.name, expect(
-                partial(observe, workload, case.call, own_loop), lambda: bool(inside) or not generates
-            )
-        except Exception:
-            if case.name != SHUFFLED:
-                raise
-            return None  # The order of its values matters to the model.
+        # A choice outside a generating model is its loop picking the next token, which forcing has settled.
+        return expect(partial(observe, workload, case.call, own_loop), lambda: bool(inside) or not generates)
 
 
 def _calls_generate(workload: Workload) -> bool:

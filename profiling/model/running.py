@@ -6,26 +6,29 @@ import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
 
-from kernelgrove.core.recording import Call, clone
+from kernelgrove.core.recording import clone
 from kernelgrove.core.types import Device, StockMode
 from kernelgrove.core.workload import seed_everything
 from kernelgrove.profiling.clock import clock
+from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.model.calls import record_calls
 from kernelgrove.profiling.model.field import PACKAGE, Memory, Served
 from kernelgrove.profiling.model.outputs import cases, held, observe, save, watch_changes
-from kernelgrove.profiling.model.stock import captured, compile_stock, locked_unless_compiling, open_workload
+from kernelgrove.profiling.model.stock import Replay, compile_stock, locked_unless_compiling, open_workload
 from kernelgrove.profiling.observe import module_times
 from kernelgrove.profiling.timer import Sample
 
 _WARM_UPS = 3  # A graph is captured in the second call and replayed in the third.
 _SLOW_MS = 2000
+_UNCOMPILED = ("eager", "graph")
 
 
 class Running:
@@ -35,12 +38,12 @@ class Running:
         self._package: Any = None
         self._steps: list[Callable[[], Any]] = []
         self._step: Callable[[], Any] | None = None
-        with locked_unless_compiling(device):
+        with _turn(device, mode not in _UNCOMPILED or (folder / PACKAGE / "_compiled.py").exists()):
             if (folder / PACKAGE).exists():
                 sys.path.insert(0, str(folder))
                 self._package = importlib.import_module(PACKAGE)
                 self._package.apply(workload.model)
-            if mode not in ("eager", "graph"):
+            if mode not in _UNCOMPILED:
                 compile_stock(workload, mode)
             call = clone(workload.calls[0])
             changes = watch_changes(lambda: held(call))
@@ -48,7 +51,7 @@ class Running:
             if not changes():
                 self._step = partial(workload, call)
             if mode == "graph":
-                self._step = captured(self._step or _refuse_graph)
+                self._step = Replay(self._step or _refuse_graph)
             for _ in range(_WARM_UPS):
                 self._ms = clock(self._next_step(), device.name).wall_ms
                 if self._ms > _SLOW_MS and not device.is_gpu:
@@ -109,5 +112,11 @@ class Running:
         return self._step or partial(self._workload, clone(self._workload.calls[0]))
 
 
-def _refuse_graph() -> Call:
+def _turn(device: Device, compiles: bool) -> AbstractContextManager[None]:
+    if not device.is_gpu:  # There the run stops this process during a timing.
+        return nullcontext()
+    return locked_unless_compiling(device) if compiles else device_lock(device, shared=True)
+
+
+def _refuse_graph() -> NoReturn:
     raise RuntimeError("the call changes its arguments, so a replay would not repeat it")

@@ -34,28 +34,26 @@ def compile_stock(workload: Workload, mode: str) -> None:
         module.forward = torch.compile(module.forward, mode=mode)
 
 
-def captured(step: Callable[[], Any]) -> Callable[[], Any]:
-    """A bare replay: unlike an exported graph, it copies no input in and no result out."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        result = step()
+class Replay:
+    """A bare CUDA graph: unlike an exported one, it copies no input in and no result out."""
 
-    def replay() -> Any:
-        graph.replay()
-        return result
+    def __init__(self, step: Callable[[], Any]) -> None:
+        self._step = step  # It owns the inputs, whose memory the graph reads.
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._result = step()
 
-    return replay
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._result
 
 
 @contextmanager
 def locked_unless_compiling(device: Device) -> Iterator[None]:
     """Holds a GPU's lock whenever kernels may run, so that others can time theirs during a long compilation."""
-    if not device.is_gpu:  # There the run stops this process during a timing.
-        yield
-        return
     from torch._dynamo.callback import CallbackTrigger, callback_handler
     from torch._inductor.runtime.benchmarking import benchmarker
 

@@ -7,10 +7,15 @@ from dataclasses import replace
 import finishing
 import pytest
 import samples
+import torch
 from finishing import RIGHT, SLOW, WRONG, Approving, Ending
 
-from kernelgrove.core.types import Finish, Plan
+from kernelgrove.core import recording
+from kernelgrove.core.recording import Call
+from kernelgrove.core.types import Finish, Plan, Snapshot
+from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.model import field as field_module
+from kernelgrove.profiling.model.check import ModelCheck
 from kernelgrove.profiling.model.field import Entrant, Field
 from kernelgrove.profiling.sandbox import confinement
 from kernelgrove.profiling.workers import WorkerFailed, Workers
@@ -123,6 +128,17 @@ def test_copies_that_do_not_fit_together_are_timed_one_after_another(shared):
         assert [entrant.is_alive for entrant in entrants] == [False, True]
     assert "one after another" in rounds.spoiled
     assert rounds.speedup("one", "other").value > 0
+
+
+def test_an_input_that_cannot_be_shuffled_is_checked_as_it_is(shared, tmp_path):
+    def by_column(model, row):
+        return sum(table(index) for table, index in zip(model, row, strict=True))
+
+    tables = torch.nn.ModuleList(torch.nn.Embedding(size, 16) for size in range(8, 0, -1))
+    recording.save(Workload(tables, (Call((torch.arange(8).flip(0),)),), by_column), file := tmp_path / "tables.pt")
+    trace, workers = shared
+    with closing(Field(workers, replace(trace, snapshot=Snapshot(str(file))), sandbox=True)) as field:
+        assert ModelCheck(field, tmp_path / "check").character().cases == ("get_inputs()",)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from samples import GPU
 from kernelgrove.core.recording import Call
 from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.model import stock
-from kernelgrove.profiling.model.stock import captured, compile_stock, locked_unless_compiling
+from kernelgrove.profiling.model.stock import Replay, compile_stock, locked_unless_compiling
 
 
 @pytest.fixture
@@ -92,6 +92,6 @@ def test_a_gpu_is_locked_while_kernels_run_and_free_while_they_compile(monkeypat
 def test_a_captured_call_is_replayed_on_the_present_input():
     model, x = models.Layer().cuda(), torch.randn(4, 32, device="cuda")
     workload = Workload(model, (Call((x,)),))
-    replay = captured(lambda: workload(workload.calls[0]))
+    replay = Replay(lambda: workload(workload.calls[0]))
     x.normal_()
     torch.testing.assert_close(replay(), model(x))
