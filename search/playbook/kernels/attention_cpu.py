@@ -42,8 +42,8 @@ def attention(
     operands = (*_rows(out), *_rows(q), *_rows(k), *_rows(v), *masks)
     sizes = (batch, kv_heads, heads // kv_heads, length, keys, size, value_size)
     # Smaller blocks are likelier to be hidden whole by a mask.
-    key_block = -(-key_block // 16) * 16 if key_block > 0 else 128 if mask is None else 64
-    _kernel(*operands, *sizes, causal, size**-0.5 if scale is None else float(scale), key_block)
+    block = -(-key_block // 16) * 16 if key_block > 0 else 128 if mask is None else 64
+    _kernel(*operands, *sizes, causal, size**-0.5 if scale is None else float(scale), block)
     return out
 
 

@@ -50,8 +50,8 @@ def linear(
     transposed = step != 1
     if transposed and stride != 1:
         weight, stride, transposed = weight.contiguous(), depth, False
-    method = _usable_method(method, count, outputs, depth, transposed)
-    if method == TORCH:
+    chosen = _usable_method(method, count, outputs, depth, transposed)
+    if chosen == TORCH:
         # The bias goes in here, since torch rounds a half-precision product.
         x, bias = F.linear(x, weight, bias).contiguous(), None
         if activation == "identity" and residual is None and factor is None:
@@ -65,7 +65,7 @@ def linear(
         vector(bias, outputs),
         *(_ABSENT if factor is None else _matrix(_like(factor, out), count)),
         *(_ABSENT if residual is None else _matrix(_like(residual, out), count)),
-        *(depth, activation_code(activation), method, block_kb * 256),
+        *(depth, activation_code(activation), chosen, block_kb * 256),
     )
     return out
 
