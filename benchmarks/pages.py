@@ -32,18 +32,17 @@ _CLICK_AND_WAIT = """async title => {
 }"""
 
 
-def measure(candidates: int, rounds: int) -> dict[str, list[float]]:
+def measure(store: Store, rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {page.title() or "Start": [] for page in (*PAGES[1:], PAGES[0])}
-    with tempfile.TemporaryDirectory() as home:
-        run = finish(made_up(Store(Path(home)), candidates))
-        with serving(home) as served, chromium() as browser:
-            tab = browser.new_page(viewport={"width": 1920, "height": 1080})
-            visit(tab, served)
-            for turn in range(1 + rounds):
-                for title, taken in seconds.items():
-                    run.store.attach(run.root.id, f"{title} {turn}", "")
-                    taken.append(tab.evaluate(_CLICK_AND_WAIT, title))
-                    tab.wait_for_timeout(300)
+    root = store.summaries(store.runs()[0].id)[0]
+    with serving(store.home) as served, chromium() as browser:
+        tab = browser.new_page(viewport={"width": 1920, "height": 1080})
+        visit(tab, served)
+        for turn in range(1 + rounds):
+            for title, taken in seconds.items():
+                store.attach(root.id, f"{served.pid} {title} {turn}", "")
+                taken.append(tab.evaluate(_CLICK_AND_WAIT, title))
+                tab.wait_for_timeout(300)
     return seconds
 
 
@@ -52,6 +51,8 @@ if __name__ == "__main__":
     parser.add_argument("--candidates", type=int, default=5000)
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        times = measure(finish(made_up(Store(Path(home)), given.candidates)).store, given.rounds)
     print("| Page | Median (s) | Slowest (s) | First visit, with its scripts to load (s) |\n| --- | --- | --- | --- |")
-    for title, (first, *later) in measure(given.candidates, given.rounds).items():
+    for title, (first, *later) in times.items():
         print(f"| {title} | {statistics.median(later):.2f} | {max(later):.2f} | {first:.2f} |")

@@ -35,7 +35,7 @@ def main() -> None:
     if name := st.session_state.pop("next page", ""):
         st.switch_page(pages[name], query_params=st.session_state.get("place"))
     if st.session_state.get("last page") != shown.title:
-        st.session_state.update({"last page": shown.title, "problem": ""})
+        st.session_state.update({"last page": shown.title, "problem": "", "reviewing": None})
     # A container for each page keeps one page's elements from lingering in the next while it draws.
     with st.container(key=f"page-{shown.title}"):
         try:

@@ -59,9 +59,13 @@ class View:
     @cached_property
     def queue(self) -> list[Summary]:
         """What waits for a person: to run, or to be exported."""
+        return [*self.review.waiting(), *(node for node in self.plan if self.needs_approval(node.id))]
+
+    def needs_approval(self, node: int) -> bool:
+        """To run, or to be exported if it wins."""
         review = self.review
-        unapproved = [node for node in self.plan if not review.may_export(node.id) and not review.is_excluded(node.id)]
-        return [*review.waiting(), *unapproved]
+        may_go_on = review.may_export(node) and (review.nodes[node].outcome is not None or review.may_run(node))
+        return not (may_go_on or review.is_excluded(node))
 
     def best(self, target: str) -> Summary | None:
         return self.review.pin(target) or next(iter(contenders(self.review, target)), None)

@@ -16,7 +16,7 @@ def duration(ms: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.{2 if ratio < 10 else 1}f}\N{MULTIPLICATION SIGN}"
+    return f"{ratio:,.{(ratio < 10) + (ratio < 100)}f}\N{MULTIPLICATION SIGN}"
 
 
 def size(count: float) -> str:
@@ -39,6 +39,10 @@ def moment(at: datetime) -> str:
 def workload(run: Run) -> str:
     named = run.settings.workload
     return PurePath(named).name if PurePath(named).is_absolute() else named
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1].rsplit(" ", 1)[0].rstrip(";,") + "\N{HORIZONTAL ELLIPSIS}"
 
 
 def joined(*parts: object) -> str:

@@ -48,7 +48,11 @@ def timing_bars(timings: Sequence[tuple[str, Interval, bool]]) -> go.Figure:
         max(150, 30 + 36 * len(rows)),
         annotations=labels,
         xaxis={"range": [0, max(i.high for i in intervals) * 1.2], "ticksuffix": " ms", "showgrid": True},
-        yaxis={"tickvals": rows, "ticktext": [escape(name, quote=False) for name in names], "autorange": "reversed"},
+        yaxis={
+            "tickvals": rows,
+            "ticktext": [escape(name, quote=False) for name in names],
+            "range": [max(len(rows), 3) - 0.5, -0.5],
+        },
     )
 
 

@@ -1,6 +1,5 @@
 """The search tree: colour for speed, shape for outcome."""
 
-import textwrap
 from collections.abc import Sequence
 from html import escape
 
@@ -103,6 +102,6 @@ def _hover(point: Point) -> str:
         words.times(node.speedup.value) if node.speedup else "",
         words.duration(node.ms) if node.ms else "",
     )
-    title = escape(textwrap.shorten(node.title, 70), quote=False)
+    title = escape(words.clipped(node.title, 70), quote=False)
     search = f"{words.plural(point.visits, 'visit')} · reward {node.reward:.2f}"
     return f"<b>#{node.id} {title}</b><br>{figures} · by {node.author}<br>{search}"

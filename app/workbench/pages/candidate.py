@@ -25,7 +25,7 @@ def page(view: View) -> None:
     node = view.store.node(summary.id)
     introduce(view, node)
     with st.container():
-        if summary in view.queue:
+        if view.needs_approval(node.id):
             actions.verdict_buttons(view, node)
     names = ["Code", "Profile", "Prompt and reply", "Edit", "Steer"]
     code, profile, prompt, edit, steer = st.tabs(names, key=f"tabs {node.id}", on_change="rerun")
@@ -41,7 +41,7 @@ def page(view: View) -> None:
         actions.editor(view, node)
     with steer:
         actions.steering(view, node)
-        if summary not in view.queue:
+        if not view.needs_approval(node.id):
             actions.verdict_buttons(view, node)
     if node.parent is not None:
         st.button(

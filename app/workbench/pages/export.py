@@ -92,7 +92,7 @@ def _literal(path: str) -> str:
 
 def _branch(view: View) -> None:
     given, workload = st.session_state[f"repository {view.run.id}"].strip(), Path(view.run.settings.workload)
-    if not given and not workload.is_absolute():
+    if not given and (not workload.is_absolute() or workload.is_relative_to(view.store.home)):
         raise KernelgroveError("This workload lies in no repository. Give the path of one, or download the patch.")
     repo = Path(given) if given else workload.parent
     st.session_state[f"exported {view.run.id}"] = export_run(view.store, view.run.id, repo=repo)

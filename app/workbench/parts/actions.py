@@ -39,19 +39,20 @@ def verdict_buttons(view: View, node: Node) -> None:
     if view.is_example or node.parent is None or review.is_approved(node.id) or review.is_excluded(node.id):
         return
     with st.container(horizontal=True, vertical_alignment="center", border=True):
-        st.button(
-            "Approve",
-            key=f"approve {node.id}",
-            type="primary",
-            icon=":material/check:",
-            on_click=decide,
-            args=("approve",),
-        )
+        if needed := view.needs_approval(node.id):
+            st.button(
+                "Approve",
+                key=f"approve {node.id}",
+                type="primary",
+                icon=":material/check:",
+                on_click=decide,
+                args=("approve",),
+            )
         field = f"why not {node.id}"
         st.text_input(
             "Reason for rejecting",
             key=field,
-            placeholder="Or say what is wrong with it. The next prompt will quote you.",
+            placeholder=f"{'Or say' if needed else 'To reject it, say'} what is wrong. The next prompt will quote you.",
             label_visibility="collapsed",
             persist_state="session",
         )

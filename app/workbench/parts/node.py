@@ -28,7 +28,7 @@ _FAILURES = {
 
 
 def label(node: Summary) -> str:
-    return words.joined(f"#{node.id} {node.title[:90]}", node.speedup and words.times(node.speedup.value))
+    return words.joined(f"#{node.id} {words.clipped(node.title, 90)}", node.speedup and words.times(node.speedup.value))
 
 
 def introduce(view: View, node: Node) -> None:
@@ -79,7 +79,7 @@ def _figures(evaluation: Evaluation) -> list[text.Stat]:
 def compare(view: View, node: Node) -> None:
     ancestors = lineage(view.review.nodes, node.parent)
     # An approval covers all of the code, so the parent is enough only if it has been approved itself.
-    unread = view.review.nodes[node.id] in view.queue and not view.review.is_approved(node.parent or 0)
+    unread = view.needs_approval(node.id) and not view.review.is_approved(node.parent or 0)
     default = st.session_state.setdefault(f"first against {node.id}", "Original" if unread else "Parent")
     other: int | None = None
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -101,7 +101,7 @@ def compare(view: View, node: Node) -> None:
             other = st.selectbox(
                 "The other candidate",
                 others,
-                format_func=lambda n: f"#{n} {nodes[n].title[:90]} · {nodes[n].target}",
+                format_func=lambda n: f"#{n} {words.clipped(nodes[n].title, 90)} · {nodes[n].target}",
                 key=f"other {node.id}",
                 label_visibility="collapsed",
             )

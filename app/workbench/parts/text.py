@@ -7,6 +7,8 @@ from typing import Literal
 import streamlit as st
 from markupsafe import Markup
 
+from kernelgrove.app.workbench.words import clipped
+
 Tone = Literal["good", "busy", "warn", "bad", "plain"]
 
 
@@ -28,7 +30,8 @@ def pill(text: str, tone: Tone) -> Markup:
 
 
 def heading(title: str, detail: str, *pills: Markup, level: int = 1) -> None:
-    st.html(tag("div", "heading", tag(f"h{level}", "", title), *pills) + tag("p", "muted", detail))
+    shown = Markup('<h{0} title="{1}">{2}</h{0}>').format(level, title, clipped(title, 64))
+    st.html(tag("div", "heading", shown, *pills) + tag("p", "muted", detail))
 
 
 def muted(text: str) -> None:
