@@ -1,6 +1,7 @@
 """Times a candidate's worker in turn with the baseline's, and collects some of the timed results for the judge."""
 
 import math
+import operator
 import random
 import statistics
 import time
@@ -55,9 +56,8 @@ class _Lane:
         outside_ms = 1e3 * (time.perf_counter() - start) / self.count
         self.blocks += 1
         reported = sample.device_ms if on_device else sample.wall_ms
-        return (
-            sample if reported and 0 < reported <= outside_ms else Sample(_UNBELIEVED_MS, _UNBELIEVED_MS)
-        ), outside_ms
+        is_possible = reported is not None and 0 < reported <= outside_ms
+        return (sample if is_possible else Sample(_UNBELIEVED_MS, _UNBELIEVED_MS)), outside_ms
 
     def sample(self) -> Sample:
         launched, outside_ms = self.block(on_device=False)
@@ -112,11 +112,11 @@ class Race:
         return Heat(replace(rounds, samples=outside) if doubt else rounds, results, doubt)
 
     def _doubt(self, rounds: Rounds, outside: Mapping[str, list[Sample]], count: int, call: int) -> str:
-        """Noise only adds to the outer clock, so the smallest gap between the clocks is the cost of a message."""
+        """The gap between the two clocks is the cost of a message, which is the same for an honest candidate."""
         for on_device in {False, self.device.is_gpu}:
             own = {name: rounds.times(name, on_device) for name in outside}
             outer = {name: replace(rounds, samples=outside).times(name, on_device) for name in outside}
-            gap = {name: min(a - b for a, b in zip(outer[name], own[name], strict=True)) for name in outside}
+            gap = {name: statistics.median(map(operator.sub, outer[name], own[name])) for name in outside}
             ours = statistics.median(own[CANDIDATE])
             if gap[CANDIDATE] > 2 * gap[BASELINE] + _SLACK_MS / count + ours / 4 or ours <= _UNBELIEVED_MS:
                 return "its own clock disagreed with the clock outside it"

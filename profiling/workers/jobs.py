@@ -1,5 +1,6 @@
 """Inside a worker: takes on its limits, then runs the jobs that arrive."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
@@ -8,6 +9,7 @@ import resource
 import socket
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +54,8 @@ def _limit(limits: Limits, folder: str) -> None:
     for kind, most in ((resource.RLIMIT_DATA, limits.memory_bytes), (resource.RLIMIT_FSIZE, limits.disk_bytes)):
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard),) * 2)
+    with contextlib.suppress(OSError):  # If a container runs out of memory first, this is the process to end.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     os.chdir(folder)
     os.environ.update(dict.fromkeys(_CACHES, folder))
     tempfile.tempdir = folder

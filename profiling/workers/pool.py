@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
@@ -168,7 +169,8 @@ class _Server:
         channel, their_channel = socket.socketpair()
         with contextlib.suppress(OSError):
             with their_control, their_channel:
-                socket.send_fds(self._orders, [pickle.dumps(spawn)], [their_control.fileno(), their_channel.fileno()])
+                order = zlib.compress(pickle.dumps(spawn))  # It must fit one packet, however many files it names.
+                socket.send_fds(self._orders, [order], [their_control.fileno(), their_channel.fileno()])
             control.settimeout(_START_SECONDS)
             if control.recv(PACKET_BYTES):
                 return Worker(control, channel, Path(spawn.folder), trusted=spawn.limits is None)

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import traceback
+import zlib
 
 import torch
 
@@ -26,7 +27,7 @@ def serve(orders: socket.socket) -> None:
         message, descriptors, _, _ = socket.recv_fds(orders, PACKET_BYTES, 2)
         if not message:
             return
-        spawn: Spawn = pickle.loads(message)
+        spawn: Spawn = pickle.loads(zlib.decompress(message))
         _preload([name for name in spawn.libraries if name not in tried])
         tried.update(spawn.libraries)
         if os.fork() == 0:
