@@ -15,6 +15,10 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, or its fi
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Make DIR the exported package.")]
+Minutes = Annotated[float, typer.Option(help="The search's time limit.")]
+Iterations = Annotated[int | None, typer.Option(help="The most candidates to evaluate.")]
+Proposers = Annotated[list[str] | None, typer.Option(help="playbook or claude. By default both, given an API key.")]
+MaxCost = Annotated[float, typer.Option(metavar="USD", help="The cap on a run's spending.")]
 Sandbox = Annotated[bool, typer.Option(help="Confine code that Kernelgrove did not write.")]
 
 
@@ -32,13 +36,14 @@ def workbench(
 
 @app.command()
 def optimize(
-    workload: Annotated[str, typer.Argument(help="A workload file, demo, hf:ID, timm:NAME or torchvision:NAME.")],
-    minutes: Annotated[float, typer.Option(help="The search's time limit.")] = Settings.minutes,
-    iterations: Annotated[int | None, typer.Option(help="The most candidates to evaluate.")] = None,
-    proposer: Annotated[
-        list[str] | None, typer.Option(help="playbook or claude. By default both, if there is an API key.")
-    ] = None,
-    max_cost: Annotated[float, typer.Option(metavar="USD", help="The cap on spending.")] = Settings.max_cost,
+    workload: Annotated[
+        str, typer.Argument(help="A file, demo, hf:ID, timm:NAME, torchvision:NAME or describe:WORDS.")
+    ],
+    minutes: Minutes = Settings.minutes,
+    iterations: Iterations = None,
+    proposer: Proposers = None,
+    max_cost: MaxCost = Settings.max_cost,
+    start: Annotated[str, typer.Option(metavar="FILE", help="Go on from your own kernel for the whole model.")] = "",
     model: Annotated[str, typer.Option(help="The Claude model.")] = Settings.model,
     review: Annotated[
         bool | None,
@@ -71,8 +76,25 @@ def optimize(
         sandbox=sandbox,
         free=tuple(free or ()),
         seed=seed,
+        start=start,
     )
     commands.optimize(settings, out, json)
+
+
+@app.command()
+def bench(
+    workloads: Annotated[list[str], typer.Argument(help="Workloads, or folders of KernelBench files.")],
+    minutes: Minutes = 2,
+    iterations: Iterations = None,
+    proposer: Proposers = None,
+    max_cost: MaxCost = Settings.max_cost,
+    device: Device = Settings.device,
+    json: Json = False,
+) -> None:
+    """Optimize each workload, and give fast_p against eager and against compile."""
+    from kernelgrove.app.terminal import commands
+
+    commands.bench(workloads, Settings("", device, minutes, iterations, tuple(proposer or ()), max_cost), json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""How a user names a workload: by its file, as the demo, or as a model of a hub or a library."""
+"""How a user names a workload: by its file, as the demo, as a model of a hub or a library, or in words."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ from kernelgrove.core.errors import BadInput
 
 DEMOS = {file.stem: file for file in sorted((ASSETS / "workloads").glob("*.py"))}
 HUBS = ("hf", "timm", "torchvision")
+DESCRIBED = "describe:"
+LONGEST_DESCRIPTION = 20_000
 LARGEST_FILE = 10_000_000
 
 
@@ -17,7 +19,9 @@ def hub_and_name(workload: str) -> tuple[str, str] | None:
 
 def resolve(workload: str) -> str:
     """The name as a run stores it, which means the same in any folder. Raises BadInput."""
-    if workload in DEMOS or hub_and_name(workload):
+    if workload.startswith(DESCRIBED) and not 0 < len(workload.removeprefix(DESCRIBED).strip()) <= LONGEST_DESCRIPTION:
+        raise BadInput(f"A description takes from 1 to {LONGEST_DESCRIPTION:,} characters.")
+    if workload in DEMOS or hub_and_name(workload) or workload.startswith(DESCRIBED):
         return workload
     file = Path(workload).expanduser().absolute()
     if not file.is_file():

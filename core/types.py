@@ -32,6 +32,8 @@ class Settings:
     free: tuple[str, ...] = ()
     """Input dimensions that may take any size, as `ARGUMENT:DIMENSION`."""
     seed: int = 0
+    start: str = ""
+    """A file with the user's own kernel for the whole model, from which the search goes on."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kernelgrove.core.outline import outline_of, source_of
 from kernelgrove.core.recording import Recording
 from kernelgrove.core.types import Device, Settings, Snapshot, Target, Trace
 from kernelgrove.core.workload import Workload, load_workload
+from kernelgrove.profiling.clock import steady_heap
 from kernelgrove.profiling.groups import Group, find_groups
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.observe import call_times, summed
@@ -26,6 +27,7 @@ from kernelgrove.profiling.targets import choose_targets
 
 def trace(settings: Settings, folder: Path) -> Trace:
     path_before, modules_before = set(sys.path), set(sys.modules)
+    steady_heap()
     name = choose_device(settings.device)
     workload = load_workload(settings.workload, name, settings.seed, settings.free)
     snapshot = _save(workload, folder, [p for p in sys.path if p not in path_before], set(sys.modules) - modules_before)
@@ -33,7 +35,8 @@ def trace(settings: Settings, folder: Path) -> Trace:
     with device_lock(device):
         times, total_ms = call_times(workload)
     targets: list[Target] = []
-    for group, recorded in choose_targets(workload, find_groups(workload, times), total_ms):
+    groups = [group for group in find_groups(workload, times) if not settings.start or group.paths == [""]]
+    for group, recorded in choose_targets(workload, groups, total_ms):
         file = folder / f"{_name(recorded, targets)}.pt"
         recording.save(recorded, file)
         targets.append(_target(workload, group, recorded, file, device, total_ms))

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 from kernelgrove.core import names
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.types import Run, Settings
+from kernelgrove.search.own_kernel import read_start
 from kernelgrove.search.proposers.choose import proposer_names
 from kernelgrove.storage.liveness import ACTIVE
 from kernelgrove.storage.store import Store
@@ -26,7 +28,11 @@ def checked(settings: Settings) -> Settings:
         raise BadInput("The spending cap must be zero or more US dollars.")
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", settings.device):
         raise BadInput(f"There is no device {settings.device!r}. Choose auto, cpu, cuda or cuda:N.")
-    proposer_names(settings)
+    if "claude" not in proposer_names(settings) and settings.workload.startswith(names.DESCRIBED):
+        raise BadInput("A description needs Claude to write its reference. Set ANTHROPIC_API_KEY.")
+    if settings.start:
+        read_start(start_file := Path(settings.start).expanduser().absolute())
+        settings = replace(settings, start=str(start_file))
     return replace(settings, workload=names.resolve(settings.workload))
 
 

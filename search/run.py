@@ -3,13 +3,15 @@
 import sys
 from contextlib import closing
 
-from kernelgrove.core.errors import KernelgroveError
+from kernelgrove.core.errors import BadInput, KernelgroveError
 from kernelgrove.core.types import Run, Trace
 from kernelgrove.profiling.evaluate import Evaluator
 from kernelgrove.profiling.workers import Workers
 from kernelgrove.search.baselines import Baselines
+from kernelgrove.search.describe import needs_reference
 from kernelgrove.search.finish import finish
 from kernelgrove.search.loop import search
+from kernelgrove.search.own_kernel import plant_start
 from kernelgrove.search.playbook.proposer import Playbook
 from kernelgrove.search.profiles import Profiler
 from kernelgrove.search.proposers.choose import choose_proposers
@@ -37,6 +39,8 @@ def execute(store: Store, run_id: str) -> Run:
 def _optimize(store: Store, run: Run, workers: Workers) -> None:
     trace = store.trace(run.id) or _trace(store, run, workers)
     workers.use(trace.snapshot)
+    if run.settings.start:
+        plant_start(store, run, trace)
     evaluator = Evaluator(workers, trace.device, run.settings.sandbox)
     with closing(Baselines(store, run, trace, workers)) as baselines:
         baselines.start()
@@ -52,6 +56,8 @@ def _optimize(store: Store, run: Run, workers: Workers) -> None:
 
 
 def _trace(store: Store, run: Run, workers: Workers) -> Trace:
+    if needs_reference(run):
+        raise BadInput(f"Nobody has approved this run's reference. Run `kernelgrove resume {run.id}` in a terminal.")
     store.set_status(run.id, "tracing", "Loading the model and finding where its time goes")
     job = "kernelgrove.profiling.trace:trace"
     trace = workers.run(job, Trace, run.settings, store.run_folder(run.id), timeout=TRACE_SECONDS)

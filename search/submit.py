@@ -7,7 +7,7 @@ from typing import Literal
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.errors import BadInput
 from kernelgrove.core.types import Edit, Node
-from kernelgrove.search.playbook.library import with_kernels
+from kernelgrove.search.playbook.library import files, with_kernels
 from kernelgrove.search.review import Review
 from kernelgrove.storage.store import Store
 
@@ -23,12 +23,7 @@ class Duplicate(BadInput):
 
 def own_files(candidate: Candidate) -> dict[str, str]:
     """Its kernel files that are not the playbook's, or no longer as the playbook has them."""
-    playbook = with_kernels("\n".join(_mention(name) for name in candidate.kernels)).kernels
-    return {name: text for name, text in candidate.kernels.items() if playbook.get(name) != text}
-
-
-def _mention(name: str) -> str:
-    return f'#include "{name}"'
+    return {name: text for name, text in candidate.kernels.items() if files().get(name) != text}
 
 
 def assemble(source: str, kernels: Mapping[str, str], parent: Node) -> Candidate:

@@ -127,6 +127,10 @@ class Runs:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
 
+    def set_settings(self, run: str, settings: Settings) -> None:
+        with self._database.writing() as session:
+            run_row(session, run).settings = encode(settings)
+
     def set_trace(self, run: str, trace: Trace) -> None:
         with self._database.writing() as session:
             row = run_row(session, run)

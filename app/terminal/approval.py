@@ -9,8 +9,10 @@ from rich.prompt import Confirm, Prompt
 from rich.syntax import Syntax
 
 from kernelgrove.app.terminal.console import harmless, messages, say
-from kernelgrove.core.types import Node
-from kernelgrove.search.playbook.library import files
+from kernelgrove.core.errors import KernelgroveError
+from kernelgrove.core.types import Node, Run
+from kernelgrove.search import describe
+from kernelgrove.search.submit import own_files
 from kernelgrove.storage.records import AlreadyDecided
 from kernelgrove.storage.store import Store
 
@@ -24,7 +26,7 @@ def ask(store: Store, node: Node) -> bool:
     candidate, original = node.edit.candidate, store.nodes(node.run, node.target)[0].edit.candidate
     say(f"\n{node.target}: {node.edit.title} (by {node.edit.author}, {candidate.digest[:12]})", "bold")
     say(node.edit.reason)
-    own = {n: text for n, text in candidate.kernels.items() if files().get(n) != text}
+    own = own_files(candidate)
     changes = [(f"{node.target}.py", original.source, candidate.source), *((f"kernels/{n}", "", own[n]) for n in own)]
     for name, old, new in changes:
         diff = difflib.unified_diff(old.split("\n"), new.split("\n"), "original", name, lineterm="", n=len(new))
@@ -34,3 +36,14 @@ def ask(store: Store, node: Node) -> bool:
     with suppress(AlreadyDecided):  # In the workbench, meanwhile.
         store.decide(node.id, "approve" if approved else "reject", getpass.getuser(), reason)
     return approved
+
+
+def ask_reference(store: Store, run: Run) -> None:
+    """Reads the answer from standard input, terminal or not. Raises unless it is yes."""
+    source = describe.draft(store, run)
+    messages.print(Syntax(harmless(source), "python", word_wrap=True, background_color="default"))
+    with suppress(EOFError):
+        if Confirm.ask("Is this what you meant? It will run on this machine, unconfined", console=messages):
+            describe.approve(store, run, source, getpass.getuser())
+            return
+    raise KernelgroveError(f"The reference was not approved. `kernelgrove resume {run.id}` asks again.")

@@ -1,15 +1,18 @@
 """The commands that do more than one thing."""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 from kernelgrove.app.terminal import approval
 from kernelgrove.app.terminal.console import say
 from kernelgrove.app.terminal.progress import following
-from kernelgrove.app.terminal.reports import print_run
+from kernelgrove.app.terminal.reports import print_run, print_scores
 from kernelgrove.core.errors import KernelgroveError
 from kernelgrove.core.export.folder import check_destination
 from kernelgrove.core.types import Settings
+from kernelgrove.search import describe
+from kernelgrove.search.bench import workloads_in
 from kernelgrove.search.export import PACKAGE, export_run
 from kernelgrove.search.launch import checked
 from kernelgrove.search.review import awaiting_approval
@@ -35,6 +38,9 @@ def resume(run: str, out: Path | None, is_json: bool) -> None:
 
 def _work(store: Store, run_id: str, out: Path | None, is_json: bool) -> None:
     say(f"Run {run_id}", "bold")
+    if describe.needs_reference(run := store.run(run_id)):
+        store.set_status(run_id, "stopped", "Its reference waits for approval")
+        approval.ask_reference(store, run)
     go_on = f"Stopped. `kernelgrove resume {run_id}` goes on."
     try:
         with following(store, run_id):
@@ -47,6 +53,21 @@ def _work(store: Store, run_id: str, out: Path | None, is_json: bool) -> None:
         raise KernelgroveError(go_on)
     if out:
         export(run_id, out, None, None)
+
+
+def bench(workloads: list[str], settings: Settings, is_json: bool) -> None:
+    every = [checked(replace(settings, workload=name)) for name in workloads_in(workloads)]
+    store, runs = Store(), []
+    for one in every:
+        run_id = store.create_run(one).id
+        say(f"Run {run_id}: {one.workload}", "bold")
+        try:
+            with following(store, run_id):
+                execute(store, run_id)
+        except KernelgroveError as error:  # It counts against the score.
+            say(f"Error: {error}")
+        runs.append(store.run(run_id))
+    print_scores(runs, is_json)
 
 
 def export(run: str, out: Path | None, repo: Path | None, patch: Path | None, name: str = PACKAGE) -> None:

@@ -11,6 +11,7 @@ from rich.table import Table
 from kernelgrove.app.terminal.console import harmless, results
 from kernelgrove.app.workbench import words
 from kernelgrove.core.types import Evaluation, Interval, Result, Run, Timing
+from kernelgrove.search import bench
 from kernelgrove.storage.store import Store
 
 if TYPE_CHECKING:
@@ -89,6 +90,20 @@ def _print_result(result: Result) -> None:
     else:
         _line(f"Stock is fastest: the plan is the mode `{result.best_stock}`.", "bold")
     _line(result.verdict.reason)
+
+
+def print_scores(runs: Sequence[Run], is_json: bool) -> None:
+    scores = {over: bench.fast_p(runs, over) for over in bench.BASELINES}
+    if is_json:
+        print(json.dumps({"fast_p": scores, "runs": [as_json(run) for run in runs]}))
+        return
+    rows = []
+    for run in runs:
+        gains = [bench.speedup(run, over) for over in bench.BASELINES]
+        rows.append((run.id, words.workload(run), run.status, *(words.times(g) if g else words.NOTHING for g in gains)))
+    _table(("Run", "Workload", "Status", "Over eager", "Over compile"), rows)
+    titles = ("Against", *(f"fast_{p}" for p in bench.THRESHOLDS))
+    _table(titles, ((over, *(f"{share:.0%}" for share in shares.values())) for over, shares in scores.items()))
 
 
 def print_evaluation(evaluation: Evaluation, is_json: bool) -> None:

@@ -23,7 +23,7 @@ def with_kernels(source: str, extra: Mapping[str, str] | None = None) -> Candida
     pending = [source, *kernels.values()]
     while pending:
         for module, header in _NEEDS.findall(pending.pop()):
-            for name in [header] if header else [f"{module}.py", f"{module}.cpp"]:
+            for name in [header] if header else [f"{module}.py", f"{module}.cpp", f"{module}.cu"]:
                 if name in files() and name not in kernels:
                     kernels[name] = files()[name]
                     pending.append(kernels[name])

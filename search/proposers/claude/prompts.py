@@ -90,6 +90,10 @@ def _strategies() -> dict[str, Any]:
     return tomllib.loads(files("kernelgrove.assets").joinpath("prompts", "strategies.toml").read_text("utf-8"))
 
 
+def reference_prompt(description: str) -> Prompt:
+    return Prompt(_render("reference"), f"<description>\n{description}\n</description>", "Write the reference.")
+
+
 def _render(name: str, **values: Any) -> str:
     return _templates.get_template(f"{name}.md.j2").render(**values)
 

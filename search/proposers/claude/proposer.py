@@ -73,7 +73,7 @@ class Claude:
             prompt = prompts.plan_prompt(known, strategy, others)
             ask = (prompt, Idea, options.plan_tokens, options.code_tokens)
             answers.append(self._client.ask(parent.id, f"{effort}: plan", *ask))
-            idea = _read(Idea, answers[-1])
+            idea = read_answer(Idea, answers[-1])
         fault = ""
         for attempt in range(CODE_ATTEMPTS):
             prompt = prompts.code_prompt(known, idea, repair=strategy == _REPAIR, fault=fault)
@@ -85,7 +85,7 @@ class Claude:
                 raise
             answers.append(answer)
             try:
-                code = _read(Code, answer)
+                code = read_answer(Code, answer)
                 candidate = assemble(code.source, {file.name: file.text for file in code.kernels}, parent)
             except BadInput as error:
                 fault = str(error)
@@ -127,7 +127,7 @@ class Claude:
         return [effort.rpartition(" ")[0] for node in nodes for effort in self._efforts.get(node, ())]
 
 
-def _read(shape: type[T], answer: Answer) -> T:
+def read_answer(shape: type[T], answer: Answer) -> T:
     """Raises `BadInput` where asking again may help. A refusal stands."""
     if answer.stop_reason == "refusal":
         raise KernelgroveError(f"The model refused the request: {answer.refusal or 'no category.'}")
