@@ -1,4 +1,4 @@
 """The whole model, in a stock mode or under a plan: its time, and whether its output is right.
 
-`field` and `check` are for the run's process and never import torch. The other modules run in workers.
+`field`, `sampler` and `check` are for the run's process and never import torch. The other modules run in workers.
 """

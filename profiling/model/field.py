@@ -1,7 +1,6 @@
 """Copies of the model, each in a worker of its own, timed in turn. No more are alive than fit in memory."""
 
 import os
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,7 +13,8 @@ from typing import Any, TypeVar
 
 from kernelgrove.core.export.folder import write_package
 from kernelgrove.core.types import Measurement, StockMode, Trace
-from kernelgrove.profiling.timer import Rounds, Sample, interleave
+from kernelgrove.profiling.model.sampler import Sampler
+from kernelgrove.profiling.timer import Rounds, interleave
 from kernelgrove.profiling.workers import Worker, WorkerFailed, Workers
 
 T = TypeVar("T")
@@ -148,12 +148,16 @@ class Field:
             return _joined(
                 [self.race(some, seconds) for some in (entrants[: self.capacity], entrants[self.capacity :])]
             )
-        samplers = {entrant.name: _Sampler(self.start(entrant, entrants), entrant) for entrant in entrants}
-        with self.workers.exclusive(self.device):
-            rounds = interleave(samplers, self.device, seconds)
-        for sampler in samplers.values():
-            sampler.audit()
-        return rounds
+        running = [(self.start(entrant, entrants), entrant) for entrant in entrants]
+        audited = not all(entrant.trusted for entrant in entrants)
+        # On a busy machine the messages can take longer than a short sample, so a doubt is settled by long ones.
+        for span_ms in (_SPAN_MS, 10 * _SPAN_MS):
+            samplers = {one.name: Sampler(worker, one.limit, span_ms, audited) for worker, one in running}
+            with self.workers.exclusive(self.device):
+                rounds = interleave(samplers, self.device, seconds)
+            if not (doubt := "".join(samplers[one.name].doubt() for one in entrants if not one.trusted)):
+                return rounds
+        raise WorkerFailed("error", doubt)
 
     def turn(self) -> AbstractContextManager[None]:
         """For work that runs kernels outside a timing. On a CPU, a timing stops such work itself."""
@@ -171,28 +175,6 @@ class Field:
             self.closed = True
             for worker in self._opened:
                 worker.close()
-
-
-class _Sampler:
-    """Untrusted code reads its own clock, so this process reads one too."""
-
-    def __init__(self, worker: Worker, entrant: Entrant) -> None:
-        self._worker, self._entrant = worker, entrant
-        self._spans: list[tuple[float, float]] = []
-
-    def __call__(self) -> Sample:
-        calls = self._worker.call("ready", int, _SPAN_MS, timeout=self._entrant.limit)
-        began = time.perf_counter()
-        sample = self._worker.call("sample", Sample, timeout=self._entrant.limit)
-        self._spans.append((calls * sample.wall_ms, 1e3 * (time.perf_counter() - began)))
-        if not sample.wall_ms > 0:
-            raise WorkerFailed("error", f"{self._entrant.name} reported a time that is not positive.")
-        return sample
-
-    def audit(self) -> None:
-        claimed, seen = (statistics.median(column) for column in zip(*self._spans, strict=True))
-        if not self._entrant.trusted and all(outside > 1.25 * own + 10 for own, outside in self._spans):
-            raise WorkerFailed("error", f"It reported {claimed:.3g} ms for calls that took {seen:.3g} ms.")
 
 
 def _joined(alone: Sequence[Rounds]) -> Rounds:

@@ -17,7 +17,7 @@ import torch
 from kernelgrove.core.recording import clone
 from kernelgrove.core.types import Device, StockMode
 from kernelgrove.core.workload import seed_everything
-from kernelgrove.profiling.clock import clock
+from kernelgrove.profiling.clock import clock, steady_heap
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.model.calls import record_calls
 from kernelgrove.profiling.model.field import PACKAGE, Memory, Served
@@ -28,11 +28,13 @@ from kernelgrove.profiling.timer import Sample
 
 _WARM_UPS = 3  # A graph is captured in the second call and replayed in the third.
 _SLOW_MS = 2000
+_MOST_CALLS, _MOST_COPIES = 5000, 8
 _UNCOMPILED = ("eager", "graph")
 
 
 class Running:
     def __init__(self, snapshot: str, device: Device, folder: Path, mode: StockMode) -> None:
+        steady_heap()
         self._device, self._folder = device, folder
         self._workload = workload = open_workload(snapshot, device)
         self._package: Any = None
@@ -61,16 +63,16 @@ class Running:
         """Prepares as many calls as fill this time, and says how many."""
         if self._ms < 4 * span_ms:  # Another process has just had the caches and the clocks.
             self._ms = clock(self._next_step(), self._device.name).wall_ms
-        self._steps = [self._next_step() for _ in range(min(max(round(span_ms / self._ms), 1), 200))]
+        most = _MOST_CALLS if self._step else _MOST_COPIES
+        self._steps = [self._next_step() for _ in range(min(max(round(span_ms / self._ms), 1), most))]
         seed_everything(0)  # So that a workload that samples does the same work in every mode.
         return len(self._steps)
 
-    def sample(self) -> Sample:
+    def sample(self, as_mean: bool) -> Sample:
         samples = [clock(step, self._device.name) for step in self._steps]
         on_device = [sample.device_ms for sample in samples if sample.device_ms is not None]
-        return Sample(
-            statistics.median(s.wall_ms for s in samples), statistics.median(on_device) if on_device else None
-        )
+        typical = statistics.fmean if as_mean else statistics.median
+        return Sample(typical([sample.wall_ms for sample in samples]), typical(on_device) if on_device else None)
 
     def served(self) -> Served:
         """In one call like the timed ones."""

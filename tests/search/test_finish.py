@@ -18,7 +18,7 @@ from kernelgrove.profiling.model import field as field_module
 from kernelgrove.profiling.model.check import ModelCheck
 from kernelgrove.profiling.model.field import Entrant, Field
 from kernelgrove.profiling.sandbox import confinement
-from kernelgrove.profiling.workers import WorkerFailed, Workers
+from kernelgrove.profiling.workers import Worker, WorkerFailed, Workers
 from kernelgrove.search import finish as finish_module
 from kernelgrove.search import finishes
 from kernelgrove.search import trials as trials_module
@@ -94,6 +94,21 @@ def test_a_clock_that_untrusted_code_has_slowed_is_caught(ending):
     with closing(ending.baselines()) as baselines, pytest.raises(WorkerFailed, match="for calls that took"):
         trials = Trials(ending.store, ending.run, ending.trace, baselines)
         trials.race([trials.trial([ending.store.node(node)]).entrant], 0)
+
+
+def test_slow_messages_do_not_condemn_honest_untrusted_code(ending, monkeypatch):
+    call = Worker.call
+
+    def delayed(worker, job, *args, **options):
+        time.sleep(0.05 if job == "sample" else 0)
+        return call(worker, job, *args, **options)
+
+    monkeypatch.setattr(Worker, "call", delayed)
+    monkeypatch.setattr(field_module, "_SPAN_MS", 40)
+    node = ending.add("first", RIGHT, 9, author="claude")
+    with closing(ending.baselines()) as baselines:
+        trials = Trials(ending.store, ending.run, ending.trace, baselines)
+        assert trials.race([trials.trial([ending.store.node(node)]).entrant], 0).timing("kernels").wall_ms.value >= 10
 
 
 def test_a_mode_past_its_limit_is_missing_and_a_resumed_run_measures_nothing_again(shared):
