@@ -15,6 +15,7 @@ from kernelgrove.profiling.observe import watch
 SMALLEST_SHARE = 0.004
 MOST_TARGETS = 24
 _CALLS_PER_INPUT = 3
+_FEW_MODULES = 16
 _LARGEST_NETWORK = 100_000_000
 """In parameters. Verifying a larger one whole, in float64, takes too long."""
 
@@ -54,10 +55,10 @@ def _layers(
             if recording is None:
                 continue
             if _fits_tape(recording):
-                for other in pending:
+                for other in () if _is_large_model(group, workload.model) else pending:
                     for path in _paths_in(other, group):
                         del other.times[path]
-            elif not group.paths[0] and pending:
+            elif not group.paths[0] and pending and not _fits_tape(recording, as_it_is=False):
                 continue  # A whole model that the tape cannot hold is too much for one edit.
             room -= 1
             yield group, recording
@@ -65,6 +66,11 @@ def _layers(
 
 def _outermost(groups: list[Group]) -> list[Group]:
     return [g for g in groups if not any(_paths_in(g, other) for other in groups if other is not g)] or groups
+
+
+def _is_large_model(group: Group, model: nn.Module) -> bool:
+    """Its parts stay targets too, so that a proposer has something smaller to work on."""
+    return not group.paths[0] and len(list(model.modules())) > _FEW_MODULES
 
 
 def _is_convolutional(group: Group, model: nn.Module) -> bool:
@@ -92,9 +98,12 @@ def _is_stack(group: Group, model: nn.Module) -> bool:
     return False
 
 
-def _fits_tape(recording: Recording) -> bool:
+def _fits_tape(recording: Recording, as_it_is: bool = True) -> bool:
+    """A tape with a lifted loop can be printed only once an entry has replaced that loop."""
     try:
-        print_tape(record(recording), "")
+        tape = record(recording)
+        if as_it_is:
+            print_tape(tape, "")
     except Exception:  # Mostly `Untapeable`. Whatever else a stranger's code provokes must not end the run.
         return False
     return True

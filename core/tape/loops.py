@@ -108,7 +108,8 @@ def _names(nodes: Sequence[ast.AST], context: Any = ast.expr_context) -> list[st
 
 def _needs(statements: Sequence[ast.stmt]) -> list[str]:
     """The names that they may read before they assign them."""
-    needed, assigned = [], set()
+    needed: list[str] = []
+    assigned: set[str] = set()
     for statement in statements:
         if isinstance(statement, ast.For):
             inside = [name for name in _needs(statement.body) if name not in _names([statement.target], ast.Store)]

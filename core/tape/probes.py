@@ -154,7 +154,7 @@ class _Probe:
                 return False
             fresh[node] = role.fill(torch.randn(shape, generator=generator) * scale, sizes)
             self.inputs[name] = fresh[node].permute(role.order(layout))
-        counts = {self.real[letter]: sizes[letter] for letter in reversed(self.computation.small) if letter in sizes}
+        counts = {self.real[letter]: sizes[letter] for letter in [*self.computation.small][::-1] if letter in sizes}
         piece: Any = self.step.target
 
         def read(node: Node) -> Any:

@@ -39,7 +39,9 @@ def causal_conv_kernel(
 
 def _kernel(*arguments: Any, tokens: int, channels: int, warps: int) -> None:
     *tensors, batch, length, width, taps, activation = arguments
-    tokens = min(tokens, power_of_two(length), 1024 * warps // channels)
+    along_tokens = tensors[2] == tensors[6] == 1  # Both the result and the input are dense there.
+    channels = channels or (8 if along_tokens else 64)
+    tokens = min(tokens or (256 if along_tokens else 64), power_of_two(length), 1024 * warps // channels)
     programs = batch * -(-length // tokens) * -(-width // channels)
     with on_device_of(arguments[0]):
         causal_conv_kernel[(programs,)](
@@ -55,8 +57,8 @@ def causal_conv(
     activation: str,
     channels_last: bool = False,
     *,
-    tokens: Literal[8, 16, 32, 64, 128, 256, 512] = 32,
-    channels: Literal[4, 8, 16, 32, 64, 128, 256] = 64,
+    tokens: Literal[0, 8, 16, 32, 64, 128, 256, 512] = 0,
+    channels: Literal[0, 4, 8, 16, 32, 64, 128, 256] = 0,
     warps: Literal[1, 2, 4, 8] = 4,
 ) -> Tensor:
     """The activation of a depthwise conv1d that sees only earlier tokens, in one pass and with no padded copy.

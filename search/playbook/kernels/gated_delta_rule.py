@@ -34,7 +34,7 @@ def delta_chunks_kernel(
     beta, beta_b, beta_t, beta_h, squares, factors, length, heads, scale, eps, NORMALIZE: tl.constexpr,
     SHARING: tl.constexpr, DEPTH: tl.constexpr, SLICE: tl.constexpr, CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
-    """What one chunk of one head needs that does not depend on the state: two square matrices and five vectors."""
+    """What one chunk of one head needs that does not depend on the state: three square matrices and five vectors."""
     program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(length, CHUNK)
     row, head = program // chunks // heads, program // chunks % heads
     offsets = tl.arange(0, CHUNK)
@@ -67,10 +67,13 @@ def delta_chunks_kernel(
     tl.store(factors + 4 * CHUNK, tl.exp(fallen))
     i, j = offsets[:, None], offsets[None, :]
     between = tl.exp(tl.where(i >= j, fallen[:, None] - fallen[None, :], float("-inf"))) * key_scale[None, :]
-    squares += program * 2 * CHUNK * CHUNK + i * CHUNK + j
+    squares += program * 3 * CHUNK * CHUNK + i * CHUNK + j
     tl.store(squares, query_key * between * query_scale[:, None])
     lower = tl.where(i > j, key_key * between * (strength * key_scale)[:, None], 0.0)
-    tl.store(squares + CHUNK * CHUNK, _inverse(lower, i, j, LEVELS))
+    inverse = _inverse(lower, i, j, LEVELS)
+    # In two parts: on similar keys its rows nearly cancel, and one rounding would cost the result 3%.
+    tl.store(squares + CHUNK * CHUNK, inverse)
+    tl.store(squares + 2 * CHUNK * CHUNK, inverse - inverse.to(tl.bfloat16).to(tl.float32))
 
 
 @triton.jit
@@ -93,7 +96,7 @@ def delta_walk_kernel(
     key += row * key_b + head // SHARING * key_h
     value += row * value_b + head * value_h
     out += (row * length * heads + head) * WIDTH
-    squares += line * chunks * 2 * CHUNK * CHUNK
+    squares += line * chunks * 3 * CHUNK * CHUNK
     factors += line * chunks * 5 * CHUNK
     square = offsets[:, None] * CHUNK + offsets[None, :]
     for chunk in range(chunks):
@@ -106,12 +109,13 @@ def delta_walk_kernel(
         missing = load_floats(value + t * value_t + column, valued) - known
         missing = (missing * tl.load(factors + 3 * CHUNK + offsets)[:, None]).to(tl.bfloat16)
         deltas = tl.dot(tl.load(squares + CHUNK * CHUNK + square), missing)
+        deltas = tl.dot(tl.load(squares + 2 * CHUNK * CHUNK + square), missing, deltas)
         result = tl.dot(q, rounded) * tl.load(factors + offsets)[:, None]
         result = tl.dot(tl.load(squares + square), deltas.to(tl.bfloat16), result)
         tl.store(out + t * heads * WIDTH + column, result, mask=valued)
         lasting = (deltas * tl.load(factors + 2 * CHUNK + offsets)[:, None]).to(tl.bfloat16)
         state = tl.dot(tl.trans(k), lasting, state * tl.load(factors + 5 * CHUNK - 1))
-        squares += 2 * CHUNK * CHUNK
+        squares += 3 * CHUNK * CHUNK
         factors += 5 * CHUNK
     tl.store(last + state_at, state, mask=held)
 
@@ -126,7 +130,7 @@ def _kernel(*arguments: Any, chunk: int, columns: int, warps: int, stages: int) 
     rows, chunk = max(16, power_of_two(depth)), max(16, min(chunk, power_of_two(length)))
     columns = columns or (32 if batch * heads * width >= 4096 else 16)
     programs = batch * heads * -(-length // chunk)
-    squares = out.new_empty((programs, 2, chunk, chunk))
+    squares = out.new_empty((programs, 3, chunk, chunk))
     factors = out.new_empty((programs, 5, chunk), dtype=torch.float32)
     with on_device_of(out):
         delta_chunks_kernel[(programs,)](

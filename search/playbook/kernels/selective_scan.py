@@ -44,13 +44,17 @@ def selective_scan_kernel(
     state = tl.zeros((CHANNELS, STATES, 1), tl.float32)
     if first is not None:
         state = load_floats(first + state_at, held)
+    if bias is not None:
+        biases = load_floats(bias + d, d < channels)
+    if skip is not None:
+        skips = load_floats(skip + d, d < channels)
     for start in range(0, length, CHUNK):
         t = (start + offsets).to(tl.int64)
         live, shared = (d < channels) & (t < length), (n < SIZE) & (t < length)
         inputs = load_floats(x + row * x_b + t * x_t + d * x_d, live)
         steps = load_floats(step + row * step_b + t * step_t + d * step_d, live)
         if bias is not None:
-            steps += load_floats(bias + d, d < channels)
+            steps += biases
         if SOFTPLUS:
             steps = _softplus(steps)
         steps = tl.where(live, steps, 0.0)  # So the state passes through the padding unchanged.
@@ -60,7 +64,7 @@ def selective_scan_kernel(
         state = tl.sum(tl.where(offsets == CHUNK - 1, states, 0.0), 2, keep_dims=True)
         y = tl.sum(states * load_floats(c + row * c_b + t * c_t + n * c_n, shared), 1, keep_dims=True)
         if skip is not None:
-            y += inputs * load_floats(skip + d, d < channels)
+            y += inputs * skips
         if gate is not None:
             gates = load_floats(gate + row * gate_b + t * gate_t + d * gate_d, live)
             y *= gates * tl.sigmoid(gates)

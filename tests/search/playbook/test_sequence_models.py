@@ -79,3 +79,13 @@ def test_the_evaluator_accepts_a_layer_with_a_scan_and_experts(trace_of, tmp_pat
             layer, best(layer).candidate, trusted=True
         )
     assert evaluation.right, evaluation.reason
+
+
+def test_a_model_whose_own_forward_holds_the_loop_is_a_target(tmp_path):
+    file = tmp_path / "own_loop.py"
+    file.write_text(
+        "import torch\nfrom sequence_models import InlineMixer as get_model\n"
+        "def get_inputs(): return [torch.randn(2, 40, 6)]\n"
+    )
+    whole = next(target for target in traced(file, tmp_path, device="cpu").targets if target.paths == ("",))
+    assert "selective_scan" in best(whole).recipe

@@ -34,7 +34,7 @@ def test_keys_that_are_nearly_the_same_do_not_cancel(launch):
     *heads, decay, beta, _ = operands(1, 64, torch.bfloat16, centre=30)
     arguments = (*heads, decay * 0, beta * 0 + 0.99, None)
     results = launch(NAME, *arguments, 1.0, 1e-6)
-    assert_follows_the_recurrence(results, exactly(reference, *arguments, False, 1e-6), 0.02)
+    assert_follows_the_recurrence(results, exactly(reference, *arguments, False, 1e-6), 0.01)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
