@@ -1,5 +1,6 @@
 """Starts the workbench."""
 
+import importlib
 import secrets
 import tomllib
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -26,10 +27,14 @@ _OPTIONS = {
     "logger.hideWelcomeMessage": True,
     "runner.postScriptGC": False,
 }
+_SLOW_TO_IMPORT = ("pandas", "pyarrow", "kernelgrove.core.export.delivery")
+"""Pages import these on first use, which would hold up the first visit to Tree and to Export."""
 
 
 def serve(port: int) -> None:
     """Serves on loopback until interrupted. Port 0 is any free one."""
+    for module in _SLOW_TO_IMPORT:
+        importlib.import_module(module)
     token = secrets.token_urlsafe(32)
 
     @asynccontextmanager

@@ -11,9 +11,11 @@ from kernelgrove.app.workbench.data.time_spent import time_spent
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.chart import chart
 from kernelgrove.app.workbench.parts.header import header
+from kernelgrove.app.workbench.parts.reference import approve_reference
 from kernelgrove.app.workbench.parts.result import result_stats
 from kernelgrove.app.workbench.session import View
 from kernelgrove.core.types import Measurement, Trace
+from kernelgrove.search.describe import needs_reference
 from kernelgrove.search.finish import patched_module_ms
 from kernelgrove.search.winners import speedup
 
@@ -22,6 +24,9 @@ _LOG_LINES = 200
 
 def page(view: View) -> None:
     header(view, lambda now: (now.revision, len(now.store.measurements(now.run.id))))
+    if needs_reference(view.run):
+        approve_reference(view)
+        return
     if view.trace is None:
         if view.is_going:
             text.empty("Tracing the model", "Its targets appear here once each module has been timed.")

@@ -10,13 +10,13 @@ from kernelgrove.app.workbench import session, words
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.runs import past_runs
 from kernelgrove.core.errors import BadInput
-from kernelgrove.core.names import DEMOS
+from kernelgrove.core.names import DEMOS, DESCRIBED
 from kernelgrove.core.types import Settings
 from kernelgrove.profiling.nvml import Card, cards
 from kernelgrove.search import launch
 from kernelgrove.search.proposers.choose import has_credentials
 
-_SOURCES = ("Demo", "File or hub model", "Paste a module")
+_SOURCES = ("Demo", "File or hub model", "Paste a module", "Describe it")
 _POLICIES = {"before-export": "Before export", "before-run": "Before each run", "off": "Off"}
 _POLICY_EFFECTS = {
     "before-export": "Code from a model or an agent runs confined, and is exported only after you approve it.",
@@ -60,6 +60,15 @@ def _form(gpus: int) -> None:
                 st.text_area(
                     "Module", _TEMPLATE, height=240, key="module", label_visibility="collapsed", persist_state="session"
                 )
+        elif source == "Describe it":
+            st.text_area(
+                "Description",
+                key="described",
+                placeholder="RMSNorm followed by a gated SiLU, on 4,096 rows of 2,048",
+                label_visibility="collapsed",
+                persist_state="session",
+            )
+            text.muted("Claude is sent these words and writes a PyTorch reference, which runs once you approve it.")
         else:
             st.text_input(
                 "Workload file or model",
@@ -85,6 +94,9 @@ def _form(gpus: int) -> None:
         "Review", _POLICIES, default=Settings.review, required=True, format_func=_POLICIES.__getitem__, key="policy"
     )
     text.muted(_POLICY_EFFECTS[policy])
+    with st.expander("Free sizes, and a kernel of your own"), st.container(horizontal=True):
+        st.text_input("Sizes to leave free", key="free", placeholder="input_ids:0 input_ids:1")
+        st.text_input("A kernel file to start from", key="own kernel", placeholder="/path/to/my_kernel.py")
     st.button("Start the run", type="primary", icon=":material/play_arrow:", on_click=session.attempt, args=(_start,))
 
 
@@ -101,19 +113,28 @@ def _start() -> None:
         max_cost=form["cap"],
         model=form["model"].strip(),
         review=form["policy"],
+        free=tuple(form["free"].replace(",", " ").split()),
+        start=form["own kernel"].strip(),
     )
-    session.move("overview", run=launch.start(session.own_store(), settings).id)
+    store = session.own_store()
+    if settings.workload.startswith(DESCRIBED):
+        run = store.create_run(launch.checked(settings))
+        store.set_status(run.id, "stopped")
+        form["just described"] = run.id
+    else:
+        run = launch.start(store, settings)
+    session.move("overview", run=run.id)
 
 
 def _workload() -> str:
     form = st.session_state
     if form["source"] == "Demo":
         return form["demo"]
-    given = form["module" if form["source"] == "Paste a module" else "named"]
+    given = form[{"Paste a module": "module", "Describe it": "described"}.get(form["source"], "named")]
     if not given.strip():
         raise BadInput("Give a workload first.")
     if form["source"] != "Paste a module":
-        return given.strip()
+        return DESCRIBED * (form["source"] == "Describe it") + given.strip()
     file = session.own_store().home / "pasted" / hashlib.sha256(given.encode()).hexdigest()[:16] / "pasted_module.py"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(given, "utf-8")

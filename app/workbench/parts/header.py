@@ -9,6 +9,7 @@ from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.session import View, attempt
 from kernelgrove.core.types import Run
 from kernelgrove.search import launch
+from kernelgrove.search.describe import needs_reference
 from kernelgrove.search.steering import outdated
 
 POLL_SECONDS = 1.5
@@ -22,6 +23,8 @@ _TONES: dict[str, text.Tone] = {
 
 
 def status_pill(run: Run) -> text.Markup:
+    if needs_reference(run):
+        return text.pill("Needs a reference", "warn")
     return text.pill(run.status.title(), _TONES.get(run.status, "busy"))
 
 
@@ -73,7 +76,7 @@ def _bar(view: View) -> None:
     ]
     with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
         text.heading(words.workload(run), detail, *pills)
-        if view.is_example:
+        if view.is_example or needs_reference(run):
             return
         if view.queue and st.session_state.get("last page") != "Review":
             label = f"Review {words.plural(len(view.queue), 'edit')}"

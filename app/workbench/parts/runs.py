@@ -12,6 +12,7 @@ from kernelgrove.app.workbench.parts.chart import chart
 from kernelgrove.app.workbench.parts.header import POLL_SECONDS, status_pill
 from kernelgrove.core.types import Run
 from kernelgrove.search import launch
+from kernelgrove.search.describe import needs_reference
 from kernelgrove.storage.liveness import ACTIVE
 
 _PER_PAGE = 8
@@ -54,7 +55,7 @@ def _row(run: Run) -> None:
         text.heading(words.workload(run), detail, *pills, level=3)
         if run.result:
             st.checkbox("Compare", key=f"compare {run.id}", persist_state="page")
-        if not going and run.status != "done":
+        if not going and run.status != "done" and not needs_reference(run):
             st.button("Resume", key=f"resume {run.id}", on_click=session.attempt, args=(launch.resume, store, run.id))
         st.button("Open", key=f"open {run.id}", on_click=partial(session.move, "overview", run=run.id))
         with st.popover("Delete", key=f"deleting {run.id}", disabled=going):

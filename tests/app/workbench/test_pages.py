@@ -1,8 +1,10 @@
 """The pages in Chromium, over made-up runs that these tests move by hand."""
 
+import json
 import re
 
 import pytest
+from messages_server import KEY, MessagesServer, Says
 from playwright.sync_api import expect
 from samples import Planted, target, timed
 from workbench import PAGES, click, finish, go_to, made_up, serving, visit
@@ -11,7 +13,6 @@ from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.types import Evaluation
 from kernelgrove.storage.store import Store
 
-KEY = "sk-ant-dummy-for-the-page-tests"
 MARKUP = '![a](/planted.png) <img src="/planted.png"> <a href="/planted">a</a> **bold**'
 
 
@@ -21,8 +22,15 @@ def store(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(store):
-    with serving(store.home, ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL="http://localhost:1") as served:
+def claude():
+    with MessagesServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def served(store, claude):
+    direct = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1")
+    with serving(store.home, ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL=claude.url, **direct) as served:
         yield served
 
 
@@ -54,7 +62,7 @@ def test_a_models_words_stay_text_the_key_stays_out_and_nobody_is_contacted(tab,
     expect(tab.get_by_test_id("stCode")).to_have_text([MARKUP, MARKUP])
     for page in PAGES:
         go_to(tab, page)
-        expect(tab.get_by_text(MARKUP if page else "Sent to localhost").first).to_be_visible()
+        expect(tab.get_by_text(MARKUP if page else "Sent to 127.0.0.1").first).to_be_visible()
         assert tab.locator("[src*=planted], [href*=planted]").count() == 0
     expect(tab.get_by_role("button", name="Put on a branch")).to_be_disabled()
     assert [url for url in requests if not url.startswith((served.address, "blob:")) or "planted" in url] == []
@@ -176,3 +184,17 @@ def test_start_refuses_a_missing_file_and_past_runs_are_compared_and_deleted(tab
     click(tab, "Delete this run")
     expect(tab.locator(f".st-key-run-{gone.id}")).to_have_count(0)
     assert store.runs()[0].id == kept.id
+
+
+def test_a_described_workload_runs_as_the_person_changed_it_and_its_failure_is_shown(tab, served, store, claude):
+    claude.script = [Says(json.dumps({"source": "import torch\n"}))]
+    visit(tab, served)
+    tab.get_by_text("Describe it").click()
+    tab.get_by_label("Description").fill("a norm")
+    click(tab, "Start the run")
+    expect(reference := tab.get_by_role("textbox", name="Reference")).to_have_value("import torch\n")
+    assert store.runs()[0].status == "stopped"
+    reference.fill("raise ValueError('as changed')")
+    click(tab, "Approve and start")
+    expect(tab.get_by_text(re.compile("The run failed.*as changed"))).to_be_visible(timeout=120_000)
+    assert len(claude.requests) == 1
