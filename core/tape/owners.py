@@ -1,4 +1,4 @@
-"""In a whole network, names the submodules whose weights are read, so that each is looked up once and not five times."""
+"""In a whole network, names the submodules whose weights are read, so that each is looked up only once."""
 
 import operator
 

@@ -16,7 +16,7 @@ from kernelgrove.search.playbook.kernels.regrouped import regrouped
 _SWALLOWS_SCORES = -1e30  # Adding such a fill gives what filling gives, in a row that is all masked too.
 _HIDES_A_KEY = -1e4
 _PRODUCTS = ("matmul", "einsum", "baddbmm")
-_BETWEEN = {*CASTS, "mul", "div", "add", "masked_fill", "where", "contiguous"}
+_BETWEEN = {*CASTS, "mul", "div", "add", "masked_fill", "where", "contiguous", "tanh"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Scores:
     """The last to be applied comes first."""
     steps: list[Node] = field(default_factory=list)
     """From the softmax back to the product."""
+    cap: float | None = None
+    """If set, the scores are cap * tanh(scale * q @ k.T) before the masks."""
 
 
 def parse_scores(tape: Tape, node: Node) -> Scores | None:
@@ -68,7 +70,7 @@ def regroups(node: Node) -> bool:
 def _peel_baddbmm(node: Node, scores: Scores) -> tuple[Node, Node] | None:
     bias, a, b = (argument(node, at, name) for at, name in enumerate(("input", "batch1", "batch2")))
     beta, alpha = (_number(node.kwargs.get(name, 1)) for name in ("beta", "alpha"))
-    if beta is None or alpha is None or not 0 < alpha < math.inf or len(node.args) > 3:
+    if beta is None or alpha is None or not 0 < alpha < math.inf or len(node.args) > 3 or (beta and scores.cap):
         return None
     if beta:
         scores.masks.append(Mask(bias, scores.scale * beta))
@@ -101,6 +103,11 @@ def _peel(node: Node, scores: Scores) -> Node | None:
     if scaled := _scaled(node):
         scores.scale *= scaled[1]
         return scaled[0]
+    if scores.cap is not None:
+        return None
+    if name == "tanh":
+        scores.cap, scores.scale = scores.scale, 1
+        return node.all_input_nodes[0]
     if name == "add" and not node.kwargs and all(map(is_tensor, args)):
         inner, bias = sorted(node.all_input_nodes, key=_last_product, reverse=True)
         scores.masks.append(Mask(bias, scores.scale))

@@ -6,12 +6,13 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from kernelgrove.core.tape.graph import CASTS, Tape, notes, only_user, op, users, value
-from kernelgrove.search.playbook.entries import Language, fits_kernel
+from kernelgrove.search.playbook.entries import Language, fits_kernel, kernel
 from kernelgrove.search.playbook.entries._scores import Scores, build_mask, parse_scores, product_operands, regroups
 from kernelgrove.search.playbook.entries.softmax import find_softmaxes
 
 TITLE = "Fuse attention"
 STAGE = 10
+_WIDEST_CAPPED_HEAD = 256
 
 
 def rewrite(tape: Tape, language: Language) -> None:
@@ -23,7 +24,9 @@ def rewrite(tape: Tape, language: Language) -> None:
             continue
         operands, scores = product_operands(tape, output), parse_scores(tape, softmax.source)
         if operands and scores and operands[0] is weights and _fits(scores, operands[1], output, weights):
-            _replace(tape, scores, operands[1], output, steps)
+            widest = max(value(scores.q).shape[-1], value(output).shape[-1])
+            if scores.cap is None or (language == "triton" and widest <= _WIDEST_CAPPED_HEAD):
+                _replace(tape, scores, operands[1], output, steps)
 
 
 def _fits(scores: Scores, v: Node, output: Node, weights: Node) -> bool:
@@ -45,6 +48,10 @@ def _replace(tape: Tape, scores: Scores, v: Node, output: Node, steps: list[Node
     if not has_heads:  # The fused kernels want four dimensions.
         inputs = [tape.add(output, "unsqueeze", node, 0) for node in inputs]
     like = output if has_heads else value(output)[None]
-    call = tape.add(output, F.scaled_dot_product_attention, *inputs, like=like, **options)
+    function: Any = F.scaled_dot_product_attention
+    if scores.cap is not None:  # Torch has no soft cap.
+        function = kernel("triton", "attention")
+        options = {"mask": options.get("attn_mask"), "scale": scores.scale * scores.cap, "cap": scores.cap}
+    call = tape.add(output, function, *inputs, like=like, **options)
     notes(call).restrided, notes(call).name = True, notes(output).name or "attended"
     tape.replace(output, call if has_heads else tape.item(output, call, 0, output), [*steps, *scores.steps])

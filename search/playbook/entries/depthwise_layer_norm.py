@@ -4,7 +4,6 @@ from kernelgrove.core.tape.graph import Tape, argument, only_user, op, value
 from kernelgrove.search.playbook.entries import Language, fits_kernel, kernel
 from kernelgrove.search.playbook.entries._epilogues import permutation
 from kernelgrove.search.playbook.entries.convolution import start_fusion
-from kernelgrove.search.playbook.kernels._conv import WIDEST_VECTOR
 
 TITLE = "Fuse the depthwise convolution with its LayerNorm"
 STAGE = 20
@@ -22,7 +21,7 @@ def rewrite(tape: Tape, language: Language) -> None:
         shape = argument(norm, 1, "normalized_shape")
         weights = [argument(norm, 2, "weight"), argument(norm, 3, "bias")]
         is_plain = isinstance(shape, tuple | list) and len(shape) == 1 and fits_kernel(*filter(None, weights))
-        if is_depthwise and is_plain and WIDEST_VECTOR <= channels <= _MOST_CHANNELS:
+        if is_depthwise and is_plain and 1 < channels <= _MOST_CHANNELS:
             fusion.take(turned)
             fusion.take(norm, eps=argument(norm, 4, "eps", 1e-5))
             target = kernel(language, "conv", "depthwise_layer_norm")

@@ -20,7 +20,7 @@ def rewrite(tape: Tape, language: Language) -> None:
 
 def _is_idle(tape: Tape, node: Node) -> bool:
     if op(node) != "pad":
-        return not node.kwargs and type(node.args[1]) in (int, float) and node.args[1] == 1
+        return not node.kwargs and type(node.args[1]) in (int, float) and value(node.args[1]) == 1
     sides = argument(node, 1, "pad")
     return all(value(side) == 0 and not (tape.free and isinstance(side, Node)) for side in sides)
 

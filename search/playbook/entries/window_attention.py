@@ -8,7 +8,7 @@ from kernelgrove.search.playbook.entries._sdpa import find_fused_attention
 
 TITLE = "Use the window attention kernel"
 STAGE = 15
-_MOST_KEYS, _WIDEST_HEAD = 256, 64
+_MOST_KEY_BYTES, _WIDEST_HEAD = 512, 64  # For each column of the keys, which must fit shared memory.
 
 
 def rewrite(tape: Tape, language: Language) -> None:
@@ -27,7 +27,7 @@ def _are_windows(tape: Tape, q: Node, k: Node, v: Node) -> bool:
     is_known = not tape.free or len(notes(v).sizes) > 1
     _, _, tokens, size = value(q).shape
     is_alike = len(shapes) <= 1 and value(q).shape == value(k).shape == value(v).shape
-    return is_known and is_alike and 1 < tokens <= _MOST_KEYS and size <= _WIDEST_HEAD
+    return is_known and is_alike and 1 < tokens <= _MOST_KEY_BYTES // value(q).element_size() and size <= _WIDEST_HEAD
 
 
 def _terms(tape: Tape, total: Node, q: Node, before: Node) -> tuple[Node, Node | None]:

@@ -106,13 +106,15 @@ class Finisher {
     }
 };
 
-// The input as dense float32 pixels. It is copied if it is not that already, or if `framed` asks for real padding.
+// The input as dense float32 pixels. It is copied if it is not that already, if `framed` asks for real padding, or if
+// `slack` asks that a whole vector can be read at any pixel.
 class Image {
    public:
     const float *data, *zeros;
     Int height, width, top, left;
 
-    Image(const Layer& a, bool framed) : height(a.height), width(a.width), top(a.top), left(a.left), a(a) {
+    Image(const Layer& a, bool framed, bool slack = false)
+        : height(a.height), width(a.width), top(a.top), left(a.left), a(a) {
         const Strided& x = a.x;
         const bool dense = x.dtype == FLOAT32 && (x.channel == 1 || a.channels == 1) &&
                            (x.column == a.channels || width == 1) && (x.row == width * a.channels || height == 1) &&
@@ -122,11 +124,12 @@ class Image {
             width = greater(left + width, (a.out_width - 1) * a.stride + (a.wide - 1) * a.dilation + 1);
             top = left = 0;
         }
-        const bool copies = !dense || height != a.height || width != a.width;
+        const bool copies = !dense || slack || height != a.height || width != a.width;
         const Int blank = round_up(a.channels + LANES, 16), values = a.batch * height * width * a.channels;
-        zeros = data = memory = (float*)malloc((blank + (copies ? values : 0)) * sizeof(float));
+        zeros = data = memory = (float*)malloc((blank + (copies ? values + LANES : 0)) * sizeof(float));
         if (!memory) return;
         memset(memory, 0, blank * sizeof(float));
+        if (copies) store(memory + blank + values, Vec{});
         data = copies ? memory + blank : (const float*)x.data;
         const Int room = LANES * a.width + (a.width + 1) * round_up(a.channels, LANES);
         if (copies && !parallel(a.threads, values, room, [&](Worker worker) { copy(memory + blank, worker); })) data = nullptr;
@@ -163,7 +166,9 @@ class Image {
             if (width != length || y < 0 || y >= a.height) memset(row, 0, width * channels * sizeof(float));
             if (y < 0 || y >= a.height) continue;
             row += (a.left - left) * channels;
-            if (a.x.channel == 1 || channels == 1) {
+            if ((a.x.channel == 1 || channels == 1) && a.x.column == channels) {
+                memmove(row, a.x.read(at, length * channels, row), length * channels * sizeof(float));
+            } else if (a.x.channel == 1 || channels == 1) {
                 for (Int x = 0; x < length; x++, row += channels) {
                     memmove(row, a.x.read(at + x * a.x.column, channels, row), channels * sizeof(float));
                 }

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ._launch import activation_code, check_operands, vector
 
-WIDEST_VECTOR = 16
-
 
 class Geometry(NamedTuple):
     batch: int
@@ -96,8 +94,8 @@ def measure(
 
 def measure_depthwise(x: Tensor, weight: Tensor, stride: int, padding: Sequence[int] | None, dilation: int) -> Geometry:
     g = measure(x, weight, stride, padding, dilation, len(weight), 1)
-    if not g.is_depthwise or g.channels < WIDEST_VECTOR:
-        raise ValueError(f"Expected one filter for each of at least {WIDEST_VECTOR} channels.")
+    if not g.is_depthwise:
+        raise ValueError(f"Expected one filter for each channel, not {g.filters} for {g.channels}.")
     return g
 
 

@@ -8,7 +8,7 @@ __attribute__((noinline)) static void convolve(float* to, Int padded, const floa
                                                const float* weights, Int channels) {
     constexpr int SPAN = (COUNT - 1) * STRIDE + WIDE;
     for (Int start = 0; start < channels; start += LANES) {
-        const Int c = lesser(start, channels - LANES);  // The last vector overlaps the one before.
+        const Int c = greater(0, lesser(start, channels - LANES));  // The last vector overlaps the one before.
         Vec sums[COUNT] = {};
         _Pragma("GCC unroll 1") for (Int line = 0; line < lines; line++) {
             Vec taps[WIDE];
@@ -37,12 +37,11 @@ struct Depthwise : Arguments {
     Int normalizes;
 };
 
-// It needs at least a vector of channels.
 extern "C" bool run(const Depthwise* arguments) {
     Depthwise a = *arguments;
     const Tensor inner_bias = a.epilogue.bias;
     if (a.normalizes) a.epilogue.bias = {};
-    const Image image(a, false);
+    const Image image(a, false, a.channels < LANES);
     if (!image.data) return false;
     const Int channels = a.channels, padded = round_up(channels, 16) | 16, taps = a.tall * a.wide;
     const Int count = ceil_div(a.out_width, 7) == ceil_div(a.out_width, 8) || a.out_width % 7 == 0 ? 7 : 8;

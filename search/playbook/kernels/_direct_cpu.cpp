@@ -39,6 +39,28 @@ __attribute__((noinline)) static void multiply_tile(float* to, Int stride, const
     UNROLL for (int i = 0; i < TALL * V; i++) store(to + i / V * stride + i % V * LANES, sums[i / V][i % V]);
 }
 
+// For a pixel or two, as in a gate's own layers, reading the filters is all the cost: nothing is packed.
+static bool multiply_by_dots(const Arguments& a, const Image& image, Int pixels) {
+    const Int depth = a.channels, floats = 4 * depth + pixels * a.filters + Finisher::room(a);
+    return parallel(a.threads, a.filters * depth / 4, floats, [&](Worker worker) {
+        float *room = worker.take(4 * depth), *sums = worker.take(pixels * a.filters);
+        const Int begin = worker.begin(a.filters), end = worker.end(a.filters);
+        for (Int first = begin; first < end; first += 4) {
+            const float* filters[4];
+            for (Int f = 0; f < 4; f++) filters[f] = a.weight.read(lesser(first + f, end - 1) * depth, depth, room + f * depth);
+            for (Int p = 0; p < pixels; p++) {
+                Vec dots[4] = {};
+                for_vectors(depth, [&](Int k, Int n) __attribute__((always_inline)) {
+                    const Vec x = load(image.data + p * depth + k, n);
+                    UNROLL for (int f = 0; f < 4; f++) dots[f] += x * load(filters[f] + k, n);
+                });
+                for (Int f = 0; f < lesser(4, end - first); f++) sums[p * a.filters + first + f] = lane_sum(dots[f]);
+            }
+        }
+        Finisher(a, worker)(sums + begin, a.filters, 0, pixels, begin, end - begin);
+    });
+}
+
 extern "C" bool run(const Arguments* arguments) {
     const Arguments a = *arguments;
     const Int size = a.channels / a.groups, taps = a.tall * a.wide, pixels = a.batch * a.out_height * a.out_width;
@@ -46,6 +68,8 @@ extern "C" bool run(const Arguments* arguments) {
     const bool by_rows = size < 16 && a.groups == 1 && a.dilation == 1 && a.upsample == 1 && a.wide > 1 && !a.gate;
     const Image image(a, by_rows);
     if (!image.data) return false;
+    const bool is_dense = taps == 1 && a.groups == 1 && a.height * a.width == 1 && pixels == a.batch && !a.top && !a.left;
+    if (is_dense && !a.gate && pixels < TALL && size >= 32 && size % LANES == 0) return multiply_by_dots(a, image, pixels);
     const Depth depth = {by_rows ? a.tall : taps, by_rows ? a.wide * size : size, taps * size};
     const Int panels = a.groups * panels_in_group(a), strips = ceil_div(pixels, TALL);
     Int across = ceil_div(panels, greater(1, BUDGET / (PANEL * depth.total))), down = 1;

@@ -85,7 +85,8 @@ def implicit_gemm(
     is_lean = x.dtype != torch.float32 and not size % 8 and not filters % 8
     columns = max(16, min(columns, power_of_two(filters)) if columns else columns_for(filters, 128 if is_lean else 64))
     blocks = g.groups * -(-filters // columns)
-    rows = rows or (128 if is_lean and pixels * blocks >= 128 * 256 else 64)
+    # A shallow product is bound by memory, and small tiles keep more loads in flight.
+    rows = rows or (128 if is_lean and depth > 256 and pixels * blocks >= 128 * 256 else 64)
     deep = max(16, min(deep or (64 if is_lean and not size % 64 else 32), power_of_two(depth)))
     stages = max(1, min(stages, _SHARED_BYTES // ((rows + columns) * deep * x.element_size())))
     is_single = g.tall == g.wide == g.stride == g.upsample == 1
@@ -94,5 +95,5 @@ def implicit_gemm(
         implicit_gemm_kernel[(-(-pixels // rows) * blocks,)](
             out, x, weight, gate, pixels, g.height, g.width, g.out_height, g.out_width, *epilogue,
             g.channels, g.filters, *g[7:], in_place, rows, columns, deep,
-            num_warps=warps or (8 if rows * columns >= 128 * 128 else 4), num_stages=stages,
+            num_warps=warps or (8 if rows * columns >= 64 * 128 else 4), num_stages=stages,
         )  # fmt: skip

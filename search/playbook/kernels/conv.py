@@ -30,7 +30,7 @@ _LIBRARY, _OWN, _CUDNN_FUSED = 1, 2, 3
 def _usual_method(x: Tensor, g: Geometry) -> int:
     """Products of single pixels are bound by memory, so their epilogue matters most. cuDNN is best at the others."""
     is_product = g.tall == g.wide == g.groups == 1 and x.dtype != torch.float32
-    return _OWN if is_product or g.is_depthwise else _CUDNN_FUSED
+    return _OWN if is_product or g.is_depthwise else _CUDNN_FUSED if g.groups == 1 else _LIBRARY
 
 
 def _cudnn_can_fuse(x: Tensor, g: Geometry, e: Epilogue) -> bool:
@@ -83,12 +83,12 @@ def conv(
     e = checked_epilogue(out, bias, mean, variance, scale, shift, eps, residual, skip, activation)
     if SHAPES_ONLY.get() or not out.numel():
         return out
-    method = method or _usual_method(x, g)
-    if method == _OWN and g.is_depthwise:
+    chosen = method or _usual_method(x, g)
+    if chosen == _OWN and g.is_depthwise:
         depthwise(out, channels_last(x if gate is None else x * gate), weight, g, e, False, 8 * rows or 512, warps)
-    elif method == _OWN:
+    elif chosen == _OWN:
         implicit_gemm(out, channels_last(x), channels_last(weight), gate, g, e, rows, columns, deep, warps, stages)
-    elif method == _CUDNN_FUSED and _cudnn_can_fuse(x, g, e):
+    elif chosen == _CUDNN_FUSED and _cudnn_can_fuse(x, g, e):
         x, rest = prepared_input(x, g, padding, gate)
         return channels_last(_cudnn_fused(x, weight, g, rest, e))
     elif e.is_empty:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ._conv import (
-    WIDEST_VECTOR,
     Epilogue,
     Geometry,
     checked_epilogue,
@@ -83,7 +82,7 @@ def conv(
         return out
     if method == _LIBRARY:
         _launch(_epilogue, out, library_sums(x, weight, g, padding, gate), None, None, pixelwise(out), e)
-    elif gate is None and g.is_depthwise and g.channels >= WIDEST_VECTOR:
+    elif gate is None and g.is_depthwise:
         _launch(_depthwise, out, x, weight, None, g, e)
     elif gate is None and method != _DIRECT and _suits_winograd(g):
         _launch(_winograd, out, x, weight, None, g, e)

@@ -89,11 +89,11 @@ def window_attention(
     out = q.new_empty(windows, queries, heads, size)
     if not SHAPES_ONLY.get() and out.numel():
         columns, deep = max(16, power_of_two(keys)), max(16, power_of_two(size))
-        rows = max(16, min(rows or 4096 // columns, power_of_two(queries)))
+        tall = max(16, min(int(rows) or 4096 // columns, power_of_two(queries)))
         terms = (*_term(bias, windows, heads, queries, keys), *_term(mask, windows, heads, queries, keys))
         with on_device_of(q):
-            window_attention_kernel[(windows * heads * -(-queries // rows),)](
+            window_attention_kernel[(windows * heads * -(-queries // tall),)](
                 out, *_rows(q), *_rows(k), *_rows(v), *terms, size**-0.5 if scale is None else scale,
-                heads, queries, keys, size, rows, columns, deep, num_warps=warps or (4 if columns <= 64 else 8),
+                heads, queries, keys, size, tall, columns, deep, num_warps=warps or (4 if columns <= 64 else 8),
             )  # fmt: skip
     return out.transpose(1, 2)

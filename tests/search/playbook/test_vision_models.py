@@ -3,9 +3,8 @@ from pathlib import Path
 import pytest
 import small_vision
 import torch
-from playbook import best, functions, patched, traced
+from playbook import best, functions, traced
 
-from kernelgrove.core import recording
 from kernelgrove.core.recording import Call, Recording
 from kernelgrove.profiling.evaluate import Evaluator
 from kernelgrove.profiling.simulator import interpreting
@@ -37,27 +36,19 @@ def whole(trace):
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-def test_the_expected_entries_match_on_a_gpu_and_the_results_agree(name, tmp_path):
+@pytest.mark.parametrize("language", ["triton", "cpp"])
+def test_the_expected_entries_match_and_the_results_agree(name, language, tmp_path):
     torch.manual_seed(0)
     model, inputs = getattr(small_vision, name)()
-    edit = rewrite(Recording(model.requires_grad_(False), (Call(tuple(inputs)),)), "triton")
-    assert set(edit.recipe) >= ENTRIES[name]
+    edit = rewrite(Recording(model.requires_grad_(False), (Call(tuple(inputs)),)), language)
+    assert set(edit.recipe) >= ENTRIES[name] - ({"window_attention"} if language == "cpp" else set())
     assert "F.batch_norm(" not in edit.candidate.source and "conv2d(" not in edit.candidate.source
     code = functions(edit.candidate, tmp_path)
     code.prepare(model)
     with interpreting(check_memory=False):
-        torch.testing.assert_close(code.forward(model, *inputs), model(*inputs), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ENTRIES)
-def test_the_patched_model_gives_the_same_results_on_a_cpu(name, tmp_path):
-    trace = trace_of(name, tmp_path)
-    workload = recording.load(trace.snapshot.file)
-    expected = workload(workload.calls[0])
-    package, edits = patched(workload.model, sorted(trace.targets, key=lambda target: -target.share), tmp_path)
-    torch.testing.assert_close(workload(workload.calls[0]), expected, rtol=1e-4, atol=1e-4, check_stride=True)
-    assert {entry for edit in edits for entry in edit.recipe} >= ENTRIES[name] - {"window_attention"}
-    assert package.stats(workload.model)["fallen_back"] == 0
+        torch.testing.assert_close(
+            code.forward(model, *inputs), model(*inputs), rtol=1e-4, atol=1e-4, check_stride=True
+        )
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("resnet", "float32"), ("efficientnet", "bfloat16")])

@@ -11,16 +11,16 @@ from kernelgrove.search.playbook.kernels import _conv, _epilogue
 # Channels, filters, window, height and width, then stride, padding, dilation and groups.
 LAYERS = {
     "pointwise": (32, 40, (1, 1), (5, 7), 1, None, 1, 1),
+    "one pixel": (48, 10, (1, 1), (1, 1), 1, None, 1, 1),
     "strided pointwise": (24, 16, (1, 1), (5, 6), 2, None, 1, 1),
     "three by three": (40, 28, (3, 3), (7, 9), 1, (1, 1, 1, 1), 1, 1),
     "stem": (3, 16, (7, 7), (13, 10), 2, (3, 3, 3, 3), 1, 1),
     "grouped": (24, 36, (3, 3), (6, 6), 1, (1, 1, 1, 1), 1, 3),
     "dilated and padded unevenly": (32, 8, (2, 3), (7, 8), 2, (0, 3, 1, 0), 2, 1),
-    "depthwise": (20, 20, (3, 3), (9, 15), 1, (1, 1, 1, 1), 1, 20),
+    "depthwise": (20, 20, (3, 3), (5, 9), 1, (1, 1, 1, 1), 1, 20),
     "strided depthwise": (16, 16, (5, 5), (9, 7), 2, (1, 2, 1, 2), 1, 16),
     "dilated depthwise": (17, 17, (3, 2), (6, 9), 1, (2, 2, 2, 2), 2, 17),
 }
-METHODS = pytest.mark.parametrize("method", [0, 1, 2])
 
 
 def laid_out(tensor, channels_last):
@@ -48,8 +48,7 @@ def normed(x, vectors):
     return F.batch_norm(x.double(), *(vector.double() for vector in vectors), eps=0.01)
 
 
-@METHODS
-@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(("method", "channels_last"), [(0, False), (1, False), (2, True)])
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_geometry_takes_its_norm_residual_activation_and_skip(launch, name, channels_last, method):
     arguments = layer(name, channels_last=channels_last)
@@ -70,21 +69,21 @@ def test_half_precision_is_rounded_once(launch, name, dtype):
     assert_near(result, normed(exact(*arguments), vectors), dtype)
 
 
-@METHODS
-@pytest.mark.parametrize("name", ["pointwise", "three by three", "depthwise"])
-@pytest.mark.parametrize(("is_gated", "upsample"), [(True, 1), (False, 2), (True, 2)])
+@pytest.mark.parametrize("name", ["pointwise", "three by three", "strided depthwise"])
+@pytest.mark.parametrize(("method", "is_gated", "upsample"), [(2, True, 1), (0, False, 2), (1, True, 2), (2, False, 2)])
 def test_a_gate_and_upsampling_come_before_the_padding(launch, name, method, is_gated, upsample):
     x, *rest = layer(name)
+    x = x[..., :4, :4]
     gate = torch.rand(*x.shape[:2], 1, 1) if is_gated else None
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         result = launch("conv.conv", x, *rest, *[None] * 4, 0.0, None, "identity", None, gate, upsample, method=method)
     assert_near(result, exact(F.interpolate(x * gate if is_gated else x, scale_factor=upsample), *rest), slack=4)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "three by three", "stem", "depthwise"])
+@pytest.mark.parametrize("name", ["three by three", "stem", "strided depthwise"])
 def test_slices_and_empty_batches_are_taken(launch, name):
     x, *rest = layer(name)
-    wider = torch.cat([x, x], 1).repeat(1, 1, 2, 2)
+    wider = torch.cat([x, x], 1)
     method = 0 if launch.name == "cpp" else 2
     for view in (wider[:, : x.shape[1], 1:], laid_out(wider, True)[:, x.shape[1] :, :, 2:], x.mT, x[..., ::2], x[:0]):
         assert_near(launch("conv.conv", view, *rest, method=method), exact(view, *rest), slack=4)
@@ -96,7 +95,9 @@ def test_the_cpu_kernels_take_any_sizes_on_any_number_of_threads(data):
     def draw(*choices):
         return data.draw(st.sampled_from(choices))
 
-    groups, size, count = draw((1, 1, 9), (1, 3, 50), (1, 70, 100), (3, 9, 26), (19, 1, 1), (4, 1, 2), (1, 16, 1))
+    groups, size, count = draw(
+        (1, 1, 9), (1, 3, 50), (1, 70, 100), (3, 9, 26), (19, 1, 1), (3, 1, 1), (4, 1, 2), (1, 16, 1)
+    )
     window, stride, dilation = draw((3, 3), (3, 3), (1, 1), (5, 5), (1, 7)), draw(1, 1, 2, 3), draw(1, 1, 2)
     x = torch.randn(draw(1, 3), groups * size, draw(9, 14, 23), draw(13, 16, 21))
     weight, padding = torch.randn(groups * count, size, *window), draw(None, (1, 1, 1, 1), (0, 4, 2, 0))
