@@ -100,8 +100,9 @@ def _kernel(
     rows = rows or max(16, min(32 if is_wide else 128, power_of_two(min(tokens, 3 * slots // (2 * count)))))
     columns = columns or (128 if rows > 32 else 64)
     depth = depth or (32 if is_wide else 64 if rows > 32 else 128)
-    # Without `maxnreg`, ptxas spills small tiles to stay within 64 registers.
-    options = {"num_warps": warps or (8 if rows > 64 else 4), "num_stages": stages, "maxnreg": 255}
+    options = {"num_warps": warps or (8 if rows > 64 else 4), "num_stages": stages}
+    if rows == 16:
+        options["maxnreg"] = 255  # Otherwise ptxas spills to stay within 64 registers.
     tiles = min(slots, (slots + count * (rows - 1)) // rows)
     order, counts = x.new_empty(slots, dtype=torch.int32), x.new_empty(count, dtype=torch.int32)
     hidden, parts = x.new_empty((slots, inner)), x.new_empty((slots, width))

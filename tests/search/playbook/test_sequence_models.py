@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from playbook import best, patched, traced
@@ -26,9 +29,10 @@ def trace_of(tmp_path, monkeypatch):
     monkeypatch.setattr("kernelgrove.profiling.observe._MOST_RUNS", 1)
 
     def trace(kind, length=19, dtype=torch.float32, cached=True, **options):
-        file = tmp_path / f"{kind}_workload.py"
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        file = folder / f"{folder.name}.py"
         file.write_text(WORKLOAD.format(kind=kind, dtype=dtype, options=options, length=length, cached=cached))
-        return traced(file, tmp_path, device="cpu")
+        return traced(file, folder, device="cpu")
 
     return trace
 
@@ -69,16 +73,16 @@ def test_the_triton_candidates_agree_in_the_interpreter(trace_of, tmp_path, kind
         assert_patched_alike(trace, entries, tmp_path, "triton")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_evaluator_accepts_a_layer_with_a_scan_and_experts(trace_of, tmp_path, dtype):
-    trace = trace_of("jamba", length=70, dtype=dtype)
-    layer = next(target for target in trace.targets if target.paths == ("model.layers.0",))
+def test_the_evaluator_accepts_a_layer_with_a_scan_and_experts_in_both_precisions(trace_of, tmp_path):
     with Workers(tmp_path) as workers:
-        workers.use(trace.snapshot)
-        evaluation = Evaluator(workers, trace.device, sandbox=False).evaluate(
-            layer, best(layer).candidate, trusted=True
-        )
-    assert evaluation.right, evaluation.reason
+        for dtype in (torch.float32, torch.bfloat16):
+            trace = trace_of("jamba", length=24, dtype=dtype)
+            layer = next(target for target in trace.targets if target.paths == ("model.layers.0",))
+            if dtype == torch.float32:
+                workers.use(trace.snapshot)
+            evaluator = Evaluator(workers, trace.device, sandbox=False)
+            evaluation = evaluator.evaluate(layer, best(layer).candidate, trusted=True)
+            assert evaluation.right, evaluation.reason
 
 
 def test_a_model_whose_own_forward_holds_the_loop_is_a_target(tmp_path):

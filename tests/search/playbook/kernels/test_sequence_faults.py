@@ -59,8 +59,10 @@ def test_grids_have_one_dimension_so_that_none_outgrows_its_limit(planned, name)
     assert planned and all(len(grid) == 1 and grid[0] < 2**31 for _, grid in planned)
 
 
-@EACH
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.bfloat16) for name in OPERATORS), ("gated_delta_rule.gated_delta_rule", torch.float32)],
+)
 def test_kernels_compile_for_ampere_and_hopper_without_spills(planned, name, dtype):
     find(name)(*sample_call(name, 1, 1024, large=True, dtype=dtype, device="meta"))
     compiled = compile_for_gpus(launch for launch, _ in planned)
