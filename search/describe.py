@@ -8,8 +8,6 @@ from kernelgrove.core.names import DESCRIBED
 from kernelgrove.core.types import Run
 from kernelgrove.storage.store import Store
 
-_NO_NODE = 0
-
 
 class Reference(BaseModel):
     source: str
@@ -22,13 +20,13 @@ def needs_reference(run: Run) -> bool:
 def draft(store: Store, run: Run) -> str:
     """The reference to show. It is paid for once, within the run's cap, and nothing imports it."""
     from kernelgrove.search.proposers.claude import prompts
-    from kernelgrove.search.proposers.claude.client import Client
+    from kernelgrove.search.proposers.claude.client import NO_NODE, Client
     from kernelgrove.search.proposers.claude.options import load_options
     from kernelgrove.search.proposers.claude.proposer import read_answer
 
     options = load_options(store.home)
     prompt = prompts.reference_prompt(run.settings.workload.removeprefix(DESCRIBED))
-    answer = Client(store, run, options).ask(_NO_NODE, "reference 0", prompt, Reference, options.plan_tokens)
+    answer = Client(store, run, options).ask(NO_NODE, "reference 0", prompt, Reference, options.plan_tokens)
     return read_answer(Reference, answer).source
 
 

@@ -22,7 +22,7 @@ class Model(nn.Module):
 
 
 def get_inputs():
-    return [torch.randn(256, 64)]
+    return [torch.randn(2000, 8)]
 """
 OWN = """
 

@@ -16,6 +16,8 @@ from kernelgrove.search.proposers.claude.prompts import Prompt
 from kernelgrove.search.proposers.paid import Retired
 from kernelgrove.storage.store import Store
 
+NO_NODE = 0
+"""What a call that edits nothing is filed under."""
 STREAM_ATTEMPTS = 3
 """The SDK retries a request, but not a stream that has begun."""
 PAUSE_SECONDS = 2.0

@@ -13,7 +13,7 @@ from kernelgrove.search.memory import Memory
 from kernelgrove.search.profiles import profile_of
 from kernelgrove.search.proposers.base import Brief
 from kernelgrove.search.proposers.claude import prompts
-from kernelgrove.search.proposers.claude.client import Answer, Client
+from kernelgrove.search.proposers.claude.client import NO_NODE, Answer, Client
 from kernelgrove.search.proposers.claude.options import Options
 from kernelgrove.search.proposers.claude.replies import Code, Idea, parse
 from kernelgrove.search.proposers.tuner import family_of
@@ -41,7 +41,8 @@ class Claude:
         self._efforts: dict[int, list[str]] = defaultdict(list)
         last: dict[tuple[int, str], Answer] = {}
         for (node, step), answer in self._client.paid_for.items():
-            last[node, step.partition(":")[0]] = answer
+            if node != NO_NODE:
+                last[node, step.partition(":")[0]] = answer
         for node, effort in last:
             self._efforts[node].append(effort)
         made = [store.node(node.id) for node in store.summaries(run.id) if node.author == self.name]
