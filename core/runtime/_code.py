@@ -34,8 +34,10 @@ def is_builtin(module_name: str | None) -> bool:
 
 
 def unwrapped(function: Any) -> Any:
-    """What a decorator or `torch.jit.script` was given, or None."""
+    """What a decorator, `torch.jit.script` or `triton.jit` was given, or None."""
     fields = getattr(function, "__dict__", {})
+    if type(function).__module__.startswith("triton."):
+        return fields.get("fn")
     return fields.get("__wrapped__") or fields.get("_torchdynamo_inline")
 
 

@@ -1,5 +1,7 @@
 """The `forward` that stands on the model itself, where the whole call is compiled or replayed as a graph."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -55,7 +57,7 @@ class WholeCall(StandIn):
             self.tally.whole_calls[reason] += 1
             return self.original(*args, **kwargs)
         if self._graphs is not None:
-            return self._graphs.run(args, kwargs)
+            return self._generate.run(self._graphs, args, kwargs) if self._generate else self._graphs.run(args, kwargs)
         reason = self._not_compiled(args, kwargs)
         self.tally.whole_calls[reason or "compiled"] += 1
         return self.original(*args, **kwargs) if reason else self._run_compiled(args, kwargs)
@@ -96,6 +98,35 @@ class WholeCall(StandIn):
         if self._generate is not None and vars(self.module).get("generate") is self._generate:
             del vars(self.module)["generate"]
         vars(self).pop("_graphs", None)
+
+
+class Generate:
+    """Stands as `generate` on a Transformers model for as long as `whole` stands as its `forward`."""
+
+    def __init__(self, whole: WholeCall) -> None:
+        self._whole = whole
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        """By this flag, a model says that it works over a cache of fixed size."""
+        can_compile = hasattr(model, "get_compiled_call") and getattr(model, "_can_compile_fullgraph", False)
+        return bool(can_compile) and hasattr(type(model), "generate") and "generate" not in vars(model)
+
+    @property
+    def _original(self) -> Any:
+        model: Any = self._whole.module
+        return functools.partial(type(model).generate, model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original)
+
+    def __getstate__(self) -> WholeCall:
+        return self._whole
+
+    def __setstate__(self, whole: WholeCall) -> None:
+        """A copy of the model starts afresh."""
+        type(self).__init__(self, whole)
 
 
 class _Parts:

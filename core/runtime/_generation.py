@@ -1,14 +1,10 @@
 """Compiles a Transformers model's `generate` in the way that the library offers: over a static cache."""
 
-import functools
 import importlib
-import inspect
 from typing import Any
 
-from torch import nn
-
 from ._compiled import Compiled, is_main_thread
-from ._finish import WholeCall
+from ._finish import Generate, WholeCall
 
 # With any of these the caller sees the cache, chooses one, or runs a loop that needs a growing one.
 _OWN_WAY = (
@@ -32,17 +28,10 @@ _OWN_WAY = (
 _KEPT = ("_compiled_call", "_last_compile_config", "_previous_max_cache_length", "_cache")
 
 
-class Generation:
-    """Stands as `generate` on the instance for as long as `whole` stands as its `forward`."""
-
+class Generation(Generate):
     def __init__(self, whole: WholeCall) -> None:
-        self._whole = whole
+        super().__init__(whole)
         self._kept: dict[str, Any] = {}
-
-    @staticmethod
-    def suits(model: nn.Module) -> bool:
-        can_compile = hasattr(model, "get_compiled_call") and getattr(model, "_can_compile_fullgraph", False)
-        return bool(can_compile) and hasattr(type(model), "generate") and "generate" not in vars(model)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         model, compiled = self._whole.module, self._whole.compiled
@@ -65,15 +54,3 @@ class Generation:
         is_plain = all(settings.get(name) is None or settings[name] is False for name in _OWN_WAY)
         is_ours = kwargs.keys().isdisjoint(("cache_implementation", "compile_config"))
         return is_plain and is_ours and settings.get("use_cache") is not False and is_main_thread()
-
-    @property
-    def _original(self) -> Any:
-        model: Any = self._whole.module
-        return functools.partial(type(model).generate, model)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._original)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_whole": self._whole, "_kept": {}}

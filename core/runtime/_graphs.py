@@ -43,14 +43,28 @@ class Graphs:
         self._lock = threading.RLock()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, reason = self.attempt(args, kwargs)
+        if reason is None:
+            return result
+        self._tally.whole_calls[reason] += 1
+        return self._step(*args, **kwargs)
+
+    def attempt(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], prepare: Callable[[], None] = lambda: None
+    ) -> tuple[Any, str | None]:
+        """The result of a replay or of a call that is captured, or else the reason that the call is still to run.
+
+        `prepare` runs before either.
+        """
         inputs: dict[int, torch.Tensor] = {}
         key = _signature((args, kwargs), inputs), _modes()
         with self._lock:
             if graph := self._graphs.get(key):
                 self._graphs.move_to_end(key)
+                prepare()
                 result, reason = graph.replay(list(inputs.values()), self._watcher, self._tally)
                 if reason is None:
-                    return result
+                    return result, None
             else:
                 reason = _unfit((args, kwargs), list(inputs.values()))
             if self._graphs and has_changed(self._watcher):
@@ -65,10 +79,10 @@ class Graphs:
                 if kind.refusal is None and kind.calls > 1 and kind.calls.bit_count() == 1:
                     reason = self._obstacle()
                     if reason is None:
-                        return self._run_and_capture(key, kind, args, kwargs)
+                        prepare()
+                        return self._run_and_capture(key, kind, args, kwargs), None
                 reason = reason or kind.refusal or "not captured yet"
-        self._tally.whole_calls[reason] += 1
-        return self._step(*args, **kwargs)
+        return None, reason
 
     def _obstacle(self) -> str | None:
         modules = dict(self._model.named_modules())
@@ -97,7 +111,7 @@ class Graphs:
             try:
                 self._graphs[key] = _Graph(self._step, args, kwargs, held, self._tally)
             except Exception as error:
-                kind.refusal = f"capture raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                kind.refusal = f"capture raised {first_line(error)}"
         self._tally.whole_calls[kind.refusal or "captured"] += 1
         return result
 
@@ -158,6 +172,10 @@ class _Graph:
         for reason, calls in self._rehearsal.reasons.items():
             tally.fall_back(reason, calls)
         return result, None
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def _signature(value: Any, tensors: dict[int, torch.Tensor]) -> tuple[Any, ...]:

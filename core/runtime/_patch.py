@@ -70,9 +70,14 @@ class Patch(StandIn):
             return self._trace(args, kwargs)
         if has_changed(self._watcher):
             self.review()
+        if (step := self.tally.step) is not None and step.is_mine():
+            return step.call(self, args, kwargs)
+        return self.run(args, kwargs)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tally = self.tally
-        if tally.rehearsal is not None and tally.rehearsal.is_mine():
-            return tally.rehearsal.call(self, args, kwargs)
+        if (rehearsal := tally.rehearsal) is not None and rehearsal.is_mine():
+            return rehearsal.call(self, args, kwargs)
         choice = self.choose(args, kwargs, _read)
         if type(choice) is Target:
             tally.served[choice.name] += 1

@@ -15,6 +15,8 @@ class Tally:
         """How a model with a finishing mode ran: `replayed`, `compiled`, or the reason for neither."""
         self.rehearsal: Any = None
         """Set while a graph is made, when it takes over each patch's decision."""
+        self.step: Any = None
+        """Set while a decoding step runs on a cache of fixed size, when it sees each patch's arguments first."""
         self._served_before = 0
         self._streak = 0
         self._has_warned = False

@@ -29,7 +29,8 @@ def watch(survey: Survey, everything: bool = False) -> Callable[[], bool | None]
     attributes = [(survey.modules[path], name) for path, name in survey.attributes]
     settings = dict(survey.settings)
     if everything:
-        attributes += [(module, name) for module in modules for name in vars(module) if name not in BOOKKEEPING]
+        unread = BOOKKEEPING | {"generate"}  # That calls the model, and is no part of a call.
+        attributes += [(module, name) for module in modules for name in vars(module) if name not in unread]
     for module, name in dict.fromkeys(attributes):
         if name in vars(module):
             _entry(lines, vars(module), name)

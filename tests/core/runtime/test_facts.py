@@ -6,6 +6,7 @@ import uuid
 import export_models as models
 import pytest
 import torch
+from kernel_backends import find
 from torch import nn
 
 from kernelgrove.core.runtime._facts import Survey, difference, module_facts
@@ -114,6 +115,16 @@ def test_code_with_no_source_file_is_judged_by_its_bytecode():
     guards = guards_of(typed_in(SOURCE))
     assert difference(guards, Survey(typed_in(SOURCE))) is None
     assert "bend" in difference(guards, Survey(typed_in(SOURCE.replace("sin", "cos"))))
+
+
+def test_a_users_own_triton_kernel_is_hashed():
+    kernel = find("gated.gated_kernel")
+
+    class Launching(nn.Module):
+        def forward(self, x):
+            return kernel[(1,)](x)
+
+    assert any(key.startswith("source:") and key.endswith("gated_kernel") for key in module_facts(Launching()))
 
 
 def test_the_attention_function_that_a_config_selects_is_hashed_and_torch_is_not():

@@ -12,62 +12,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.recording import Call
 from kernelgrove.core.types import Finish
 
 pytestmark = pytest.mark.filterwarnings("ignore:fast_")
-
-
-class RecordedOperators(TorchDispatchMode):
-    """Like a CUDA graph: no Python runs again, the same memory is read and written, and no value can be read."""
-
-    DEVICE = "cpu"
-
-    def __init__(self, device):
-        super().__init__()
-        self._steps = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default):
-            raise RuntimeError("operation not permitted when stream is capturing")
-        result = operator(*args, **kwargs or {})
-        if not operator.is_view:
-            pinned = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
-            self._steps.append((operator, pinned, kwargs or {}, result))
-        return result
-
-    def record(self, warm_up, step):
-        warm_up()
-        with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True), self:
-            return step()
-
-    def take_turn(self):
-        pass
-
-    def replay(self):
-        for operator, args, kwargs, result in self._steps:
-            for own, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                if isinstance(own, torch.Tensor):
-                    own.copy_(new)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def on(request, tmp_path):
-    def package(winners=(), finish=None):
-        fast = samples.imported(tmp_path, winners, finish or Finish(graph=True))
-        if request.param == "cpu":
-            sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
-        return fast
-
-    def randn(*shape):
-        return torch.randn(*shape or (2, 5, 16), device=request.param)
-
-    with torch.no_grad():
-        yield SimpleNamespace(device=request.param, package=package, randn=randn)
 
 
 def twins(on):

@@ -1,0 +1,204 @@
+"""`generate` under the graph finish, with the playbook's own candidates for the layers."""
+
+import copy
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import export_models as models
+import export_samples as samples
+import pytest
+import torch
+import transformers
+
+from kernelgrove.core.candidate import Candidate
+from kernelgrove.core.recording import Call, Recording, clone
+from kernelgrove.search.playbook.rewrite import rewrite
+
+pytestmark = pytest.mark.filterwarnings("ignore:fast_")
+
+LAYERS = ["model.layers.0", "model.layers.1"]
+SIZES = {
+    "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
+    "vocab_size": 64, "num_hidden_layers": 2, "pad_token_id": 0, "initializer_range": 0.3,
+}  # fmt: skip
+
+
+def prompts(on, batch=2, length=5):
+    return torch.randint(3, 64, (batch, length), device=on.device)
+
+
+def step_winner(on, model, recipe=None):
+    """The layers' decoding step, recorded with a growing cache as a trace would record it."""
+    calls, layer = [], model.model.layers[0]
+    with layer.register_forward_pre_hook(lambda _, *call: calls.append(clone(Call(*call))), with_kwargs=True):
+        model.generate(prompts(on), max_new_tokens=4, min_new_tokens=4)
+    target = samples.target("step", model, LAYERS, calls[1:])
+    recipe = recipe if on.device == "cuda" else ["merged_projections"]  # The interpreter is slow.
+    recording = Recording(layer, tuple(calls[1:]), (), tuple(target.guards["indices"]))
+    return target, rewrite(recording, "triton", recipe).candidate
+
+
+def twins(on, plain=None, winners=None):
+    plain = (plain or models.llama()).to(on.device).requires_grad_(False)
+    fast = on.package([step_winner(on, plain)] if winners is None else winners)
+    sys.modules[f"{fast.__name__}._decoding"].SMALLEST_CAPACITY = 16
+    return fast, fast.apply(copy.deepcopy(plain)), plain
+
+
+def generated(model, prompt, tokens=6, **options):
+    torch.manual_seed(1)
+    options = {"max_new_tokens": tokens, "min_new_tokens": tokens} | options
+    return model.generate(prompt, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def agree(model, plain, prompt, **options):
+    found, expected = generated(model, prompt, **options), generated(plain, prompt, **options)
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=1e-3, atol=1e-3)
+    return found, expected
+
+
+def cache_of(result):
+    return next(value for value in result.values() if isinstance(value, transformers.Cache))
+
+
+def states(result):
+    return [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache_of(result).layers]
+
+
+def replays(fast, model):
+    return fast.stats(model)["whole_calls"].get("replayed", 0)
+
+
+def test_the_prompt_and_every_step_replay_over_a_candidate_that_knows_only_a_growing_cache(on):
+    fast, model, plain = twins(on)
+    for _ in range(3):
+        before = fast.stats(model)
+        agree(model, plain, prompts(on))
+    assert replays(fast, model) - before["whole_calls"]["replayed"] == 6
+    assert fast.stats(model)["served"] - before["served"] == 5 * len(LAYERS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_k": 8, "repetition_penalty": 1.3},
+        {"num_beams": 2},
+        {"min_new_tokens": 0, "eos_token_id": list(range(3, 12)), "tokens": 9},
+        {"guidance_scale": 1.5},
+        {"tokens": 30},
+    ],
+    ids=["sampling", "beams", "stopping", "a second cache", "beyond the capacity"],
+)
+def test_each_way_to_generate_gives_what_it_gave(on, options):
+    fast, model, plain = twins(on)
+    for length in (7, 4):
+        agree(model, plain, prompts(on, length=length), **options)
+    assert replays(fast, model) >= 3
+
+
+def test_padding_reaches_a_candidate_that_was_verified_without_a_mask(on):
+    fast, model, plain = twins(on)
+    for padded in (2, 0, 3):
+        mask = torch.ones(2, 5, dtype=torch.long, device=on.device)
+        mask[0, :padded] = 0
+        agree(model, plain, prompts(on), attention_mask=mask)
+    before = fast.stats(model)["served"]
+    agree(model, plain, prompts(on), attention_mask=mask.flip(0))
+    assert fast.stats(model)["served"] - before == 5 * len(LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mistral", {"sliding_window": 4}),
+        ("gemma2", {"sliding_window": 7, "attn_implementation": "eager"}),
+        ("gpt2", {}),
+        ("bloom", {}),
+    ],
+)
+def test_windows_soft_caps_and_other_positions_replay_and_leave_a_true_cache(on, family, options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **options)
+    fast, model, plain = twins(on, transformers.AutoModelForCausalLM.from_config(config).eval(), winners=[])
+    for length in (9, 3):
+        found, expected = agree(model, plain, prompts(on, length=length), tokens=10)
+        torch.testing.assert_close(states(found), states(expected), rtol=1e-3, atol=1e-3)
+    assert replays(fast, model) >= 12
+
+
+def test_a_returned_cache_survives_the_next_text_and_a_passed_one_is_never_replayed(on):
+    fast, model, plain = twins(on)
+    found, expected = agree(model, plain, prompts(on))
+    agree(model, plain, prompts(on))
+    torch.testing.assert_close(states(found), states(expected), rtol=1e-3, atol=1e-3)
+    before = replays(fast, model)
+    ours = generated(model, found.sequences, past_key_values=cache_of(found))
+    assert torch.equal(ours.sequences, generated(plain, found.sequences).sequences)
+    assert replays(fast, model) == before
+
+
+def test_a_model_that_changes_in_mid_text_goes_on_from_a_true_cache(on):
+    fast, model, plain = twins(on)
+    prompt = prompts(on)
+
+    def logits(model):
+        def meddle(tokens, scores):
+            if tokens.shape[1] == 9:
+                model.model.layers[1].mlp.register_forward_hook(lambda *call: -call[2])
+            return scores
+
+        return generated(model, prompt, tokens=8, logits_processor=[meddle]).logits
+
+    torch.testing.assert_close(logits(model), logits(plain), rtol=1e-3, atol=1e-3)
+    assert replays(fast, model) == 2
+
+
+def test_a_nan_from_an_earlier_text_does_not_reach_the_next(on):
+    _, model, plain = twins(on)
+    for each in (model, plain):
+        each.model.embed_tokens.weight[1] = torch.nan
+    generated(model, torch.ones_like(prompts(on, length=8)))
+    agree(model, plain, prompts(on), suppress_tokens=[1])
+
+
+READS_KEYS = """
+def attend(q, k, v, **options):
+    return F.scaled_dot_product_attention(q, {}, v, **options)
+"""
+
+
+@pytest.mark.parametrize("keys", ["k.clone()", "k if k.shape[2] != 1 else None"])
+def test_a_candidate_that_reads_the_keys_or_their_number_is_left_out_of_the_graph(on, keys):
+    plain = models.llama().to(on.device)
+    target, usual = step_winner(on, plain, recipe=["merged_projections"])
+    source = usual.source.replace("F.scaled_dot_product_attention(", "attend(") + READS_KEYS.format(keys)
+    fast, model, plain = twins(on, plain, [(target, Candidate(source, usual.kernels))])
+    agree(model, plain, prompts(on), tokens=9)
+    assert replays(fast, model) >= 3
+    assert any(
+        reason.startswith("a step on a cache of fixed size raised") for reason in fast.stats(model)["whole_calls"]
+    )
+
+
+def test_threads_and_copies_generate_their_own_texts(on):
+    fast, model, plain = twins(on)
+    inputs = [prompts(on) for _ in range(4)]
+    expected = [plain.generate(prompt, max_new_tokens=6) for prompt in inputs]
+    for _ in range(2):
+        agree(model, plain, inputs[0])
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(lambda p: model.generate(p, max_new_tokens=6), inputs)), expected)
+    for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        agree(duplicate, plain, inputs[0])
+        assert replays(fast, duplicate) == 3
+    fast.remove(model)
+    assert "generate" not in vars(model)
+
+
+def test_a_cache_beyond_the_memory_budget_stays_as_it_is(on):
+    fast, model, plain = twins(on, winners=[])
+    sys.modules[f"{fast.__name__}._decoding"].LEAST_BUDGET = 0
+    agree(model, plain, prompts(on, batch=64))
+    assert fast.stats(model)["whole_calls"]["a cache of fixed size would take too much memory"] == 5
