@@ -127,7 +127,8 @@ def _kernel(*arguments: Any, chunk: int, columns: int, warps: int, stages: int) 
     if length <= _FEW_TOKENS or any(tensor.dtype != torch.bfloat16 for tensor in arguments[:12:4]):
         token_by_token(*arguments)
         return
-    rows, chunk = max(16, power_of_two(depth)), max(16, min(chunk, power_of_two(length)))
+    rows = max(16, power_of_two(depth))
+    chunk = max(16, min(chunk, power_of_two(length), 8192 // rows))
     columns = columns or (32 if batch * heads * width >= 4096 else 16)
     programs = batch * heads * -(-length // chunk)
     squares = out.new_empty((programs, 3, chunk, chunk))
