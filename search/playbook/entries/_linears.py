@@ -1,7 +1,11 @@
 """Finds products with a weight matrix, however they are written."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
+
+from torch.fx import Node
 
 from kernelgrove.core.tape.graph import Tape, argument, is_weight, notes, only_user, op, value
 from kernelgrove.search.playbook.entries import Language, fits_kernel, kernel
@@ -26,9 +30,17 @@ def find_linears(tape: Tape) -> Iterator[tuple[Fusion, list[Any]]]:
 
 
 def call_linear(tape: Tape, language: Language, fusion: Fusion, weights: list[Any]) -> None:
-    call = tape.add(fusion.output, kernel(language, "linear"), fusion.x, *weights, like=fusion.output, **fusion.options)
+    target = kernel(language, "linear")
+    if language == "triton" and "activation" in fusion.options:  # Its best method differs, so it gets its own knobs.
+        target = replace(target, alias="activated_linear")
+    call = tape.add(fusion.output, target, fusion.x, *weights, like=fusion.output, **fusion.options)
     notes(call).restrided = not value(fusion.output).is_contiguous()
     tape.replace(fusion.output, call, fusion.steps)
+
+
+def fewest_rows(x: Node) -> int:
+    """Among the recorded calls."""
+    return min(math.prod(shape[:-1]) for shape in notes(x).sizes or [value(x).shape])
 
 
 def _around_reshapes(fusion: Fusion) -> Fusion:

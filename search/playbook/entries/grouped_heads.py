@@ -1,5 +1,7 @@
 """Attention reads shared key and value heads where they lie, in place of a copy for every query head."""
 
+from typing import Any
+
 from torch.fx import Node
 
 from kernelgrove.core.tape.graph import Tape, is_tensor, op, value
@@ -16,9 +18,14 @@ def rewrite(tape: Tape, language: Language) -> None:
     for node, (q, k, v), options in find_fused_attention(tape):
         if language == "triton" and "attn_mask" in options:
             continue  # On a GPU, torch has no fused kernel for grouped heads under a mask.
-        keys, values = _before_repeating(k), _before_repeating(v)
-        if keys and values and value(keys).shape[1] == value(values).shape[1]:
-            call_again(tape, node, [q, keys, values], options | {"enable_gqa": True})
+        if shared := shared_heads(k, v):
+            call_again(tape, node, [q, *shared], options | {"enable_gqa": True})
+
+
+def shared_heads(k: Any, v: Any) -> tuple[Node, Node] | None:
+    """The keys and the values as they were before each head was repeated, if both were."""
+    keys, values = _before_repeating(k), _before_repeating(v)
+    return (keys, values) if keys and values and value(keys).shape[1] == value(values).shape[1] else None
 
 
 def _before_repeating(repeated: Node) -> Node | None:

@@ -99,3 +99,22 @@ def normalize_groups(
         positions = x.numel() // (batch * channels)
         kernel(out, x, weight, bias, batch, channels, positions, groups, channels_last, code, float(eps), **knobs)
     return out
+
+
+def attention_result(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    check_operands(q, k, v, None if mask is None or mask.dtype is torch.bool else mask)
+    batch, heads, length, size = q.shape
+    _, kv_heads, keys, value_size = v.shape
+    if not kv_heads or heads % kv_heads or k.shape[1:] != (kv_heads, keys, size):
+        raise ValueError(f"Queries {tuple(q.shape)}, keys {tuple(k.shape)} and values {tuple(v.shape)} do not fit.")
+    return q.new_empty((batch, length, heads, value_size)).transpose(1, 2)
+
+
+def head_rows(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """The tensor with dense rows, and its other three strides."""
+    outer, middle, inner, step = strides = tensor.stride()
+    if step != 1:
+        once = tensor[tuple(slice(None if stride else 1) for stride in strides[:3])]  # What is broadcast stays so.
+        tensor = once.contiguous().expand(tensor.shape)
+        outer, middle, inner, _ = tensor.stride()
+    return tensor, outer, middle, inner

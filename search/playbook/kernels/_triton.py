@@ -16,6 +16,13 @@ def on_device_of(tensor: Tensor) -> AbstractContextManager[None]:
     return torch.cuda.device(tensor.get_device())
 
 
+def shared_bytes(tensor: Tensor) -> int:
+    """The most shared memory that a program may use on the tensor's card. With no card, that of an A100."""
+    return (
+        torch.cuda.get_device_properties(tensor.device).shared_memory_per_block_optin if tensor.is_cuda else 163 << 10
+    )
+
+
 def power_of_two(size: int) -> int:
     """The least that is no smaller than `size`. Triton's own function takes microseconds."""
     return 1 << max(size - 1, 0).bit_length()

@@ -1,0 +1,93 @@
+"""Scaled dot-product attention in Triton, for what torch's does slowly or not at all."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ._flash import flash_kernel, join_kernel, span_kernel
+from ._launch import SHAPES_ONLY, launcher
+from ._operators import attention_result, head_rows
+from ._triton import on_device_of, power_of_two, shared_bytes
+
+WIDEST_HEAD = 256
+_FILLS_THE_CARD = 256
+_ABSENT = (None, 0, 0, 0)
+
+
+@launcher
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    cap: float | None = None,
+    *,
+    rows: Literal[0, 16, 32, 64, 128] = 0,
+    key_block: Literal[0, 32, 64, 128] = 0,
+    splits: Literal[0, 1, 2, 4, 8, 16, 32] = 0,
+) -> Tensor:
+    """F.scaled_dot_product_attention with enable_gqa, on [batch, heads, length, size], for sizes up to 256.
+
+    With `cap`, the scaled scores become cap * tanh(scores / cap) before the mask. Keys before the first and after the
+    last that a block of queries sees are skipped. A few queries split the keys among programs. The result's
+    `transpose(1, 2)` is contiguous.
+    """
+    if not isinstance(k, Tensor):  # Under a graph, a cache of fixed size hands out its keys together with their mask.
+        k, v, mask = k.for_attention(v, mask, causal)
+    out = attention_result(q, k, v, mask)
+    batch, heads, length, size = q.shape
+    _, kv_heads, keys, value_size = v.shape
+    if max(size, value_size) > WIDEST_HEAD or not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"Expected queries, keys and values of one dtype, with heads of at most {WIDEST_HEAD}.")
+    if SHAPES_ONLY.get() or not out.numel():
+        return out
+    if not keys:
+        return out.zero_()
+
+    group, wide, value_wide = heads // kv_heads, max(16, power_of_two(size)), max(16, power_of_two(value_size))
+    rows, key_block, warps, stages = _tile(q, length * group, max(wide, value_wide), rows, key_block)
+    programs = batch * kv_heads * -(-length * group // rows)
+    # Joining costs a launch, which only a long row of keys makes up for.
+    splits = splits or (max(1, min(_FILLS_THE_CARD // programs, keys // 256, 32)) if keys > 512 else 1)
+    splits = min(splits, max(1, 8 * _FILLS_THE_CARD // programs))
+    shares, moments = out, None
+    if splits > 1:
+        shares, moments = (q.new_empty(batch * length * heads, splits, n, dtype=torch.float32) for n in (value_size, 2))
+    operands = (*head_rows(q), *head_rows(k.expand(batch, -1, -1, -1)), *head_rows(v.expand(batch, -1, -1, -1)))
+    with on_device_of(q):
+        masks = (*_ABSENT, *_ABSENT) if mask is None else _masks(mask.expand(batch, heads, length, keys), causal)
+        flash_kernel[(programs * splits,)](
+            shares, moments, *operands, *masks, length, keys, splits, size**-0.5 if scale is None else float(scale),
+            float(cap) if cap else None, kv_heads, group, size, value_size, causal, rows, key_block, wide, value_wide,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+        if moments is not None:
+            join_kernel[(len(shares),)](out, shares, moments, splits, value_size, power_of_two(splits), value_wide)
+    return out
+
+
+def _tile(q: Tensor, count: int, wide: int, rows: int, key_block: int) -> tuple[int, int, int, int]:
+    """Rows, keys, warps and stages, cut down to what fits in registers and in shared memory."""
+    is_float = q.dtype is torch.float32
+    rows = min(rows or 64, max(16, power_of_two(count)), 16 if is_float else 16384 // wide)
+    is_hopper = shared_bytes(q) > 200 << 10  # Its tensor cores read the keys from shared memory, not from registers.
+    key_block = key_block or (128 if rows == 16 else 64 if wide <= (128 if is_hopper else 64) else 32)
+    key_block = min(key_block, max(16, (2048 if is_float else 16384) // wide))
+    spare = shared_bytes(q) - rows * (wide + key_block) * 4
+    stages = max(1, min(3, spare // (key_block * (2 * wide * q.element_size() + 4 * rows))))
+    return rows, key_block, 8 if rows * wide >= 16384 or rows == 128 or is_float else 4, stages
+
+
+def _masks(mask: Tensor, causal: bool) -> tuple[Tensor | int | None, ...]:
+    """The mask and, where a launch to find them pays, the spans of keys that it shows. Each comes with its strides."""
+    batch, heads, length, keys = mask.shape
+    mask, *strides = head_rows(mask.view(torch.int8) if mask.dtype is torch.bool else mask)
+    if causal or length * keys <= 4096 or keys <= 256:
+        return (mask, *strides, *_ABSENT)
+    distinct = [size if stride else 1 for size, stride in zip((batch, heads, length), strides, strict=True)]
+    spans = mask.new_empty((*distinct, 2), dtype=torch.int32)
+    span_kernel[(spans.numel() // 2,)](spans, mask, *strides, *distinct[1:], keys, min(power_of_two(keys), 2048))
+    return (mask, *strides, *head_rows(spans.expand(batch, heads, length, 2)))

@@ -1,0 +1,147 @@
+"""A linear layer with its bias, activation, gate and residual, in Triton or on cuBLAS."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ._launch import SHAPES_ONLY, activation_code, check_operands, launcher, vector
+from ._products import after_kernel, row_kernel, tile_kernel
+from ._triton import on_device_of, power_of_two, shared_bytes
+from .rms_norm import rms_norm
+
+ROWS, TILES, CUBLAS = 1, 2, 3
+FEW_ROWS = 16
+_FILLS_THE_CARD = 120
+_DEEPEST = 2048
+"""Beyond this, cuBLAS's lead in the product is worth more than the pass that fusion saves."""
+
+
+@launcher
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "identity",
+    residual: Tensor | None = None,
+    factor: Tensor | None = None,
+    gated: bool = False,
+    norm: Tensor | None = None,
+    eps: float = 0.0,
+    offset: float = 0.0,
+    *,
+    method: Literal[0, 1, 2, 3] = 0,
+    shape: Literal[0, 1, 2, 3, 4, 5] = 0,
+    stages: Literal[0, 2, 3, 4, 5] = 0,
+) -> Tensor:
+    """activation(F.linear(x, weight, bias)) * factor + residual, finished while the sums are in registers.
+
+    `factor` and `residual` broadcast to the result, which is contiguous. With `gated`, the first half of the product is
+    activated and multiplies the second. With `norm`, x first passes `rms_norm(x, norm, eps, offset)`. Methods: 0
+    chooses from the shape, 1 streams the weight past up to 16 rows, 2 uses the tensor cores, and 3 leaves the product
+    to cuBLAS. `shape` picks a program's tile. float32 takes TF32 only on cuBLAS, and only if torch is set to.
+    """
+    check_operands(x, weight, bias, residual, factor, norm)
+    activation_code(activation)
+    width, depth = weight.shape
+    if x.shape[-1] != depth or x.dtype is not weight.dtype or (gated and width % 2):
+        raise ValueError(f"{x.dtype} {tuple(x.shape)} does not fit a weight of {weight.dtype} {tuple(weight.shape)}.")
+    outputs, dtype = width // 2 if gated else width, x.dtype
+    for operand in (residual, factor):
+        if operand is not None and operand.dim():
+            dtype = torch.promote_types(dtype, operand.dtype)
+    out = x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+    if SHAPES_ONLY.get() or not out.numel():
+        return out
+
+    count, bias, norm = out.numel() // outputs, vector(bias, width), vector(norm, depth)
+    x, factor, residual = (
+        _matrix(x, x.shape, count),
+        _matrix(factor, out.shape, count),
+        _matrix(residual, out.shape, count),
+    )
+    assert x is not None
+    is_linear = activation == "identity" and factor is None and not gated
+    method = _usable(method, count, weight) or _likeliest(count, weight, gated, is_linear and residual is None)
+    if norm is not None and method != ROWS:
+        x = rms_norm(x, norm, eps, offset)
+    results = (out, *_strided(factor), *_strided(residual), count, outputs, activation, gated)
+    operands = (*_strided(x), *_strided(weight), bias, depth)
+    with on_device_of(out):
+        if method == ROWS:
+            columns, deep, warps = _row_tile(depth, shape, gated)
+            row_kernel[(count * -(-width // columns),)](
+                *results, *operands, norm, float(eps), float(offset), columns, deep, num_warps=warps
+            )
+        elif method == TILES:
+            rows, columns, deep, warps, stages = _tile(count, weight, shape, stages)
+            tile_kernel[(-(-count // rows) * -(-width // columns),)](
+                *results, *operands, weight.stride(1), rows, columns, deep, num_warps=warps, num_stages=stages
+            )
+        elif is_linear and dtype is x.dtype and (residual is None or (bias is None and residual.dtype is dtype)):
+            _product(out.view(count, outputs), x, weight, bias if residual is None else residual)
+        else:
+            sums = _product(x.new_empty((count, width)), x, weight, bias)
+            columns = min(power_of_two(outputs), 256)
+            rows = 1024 // columns
+            after_kernel[(-(-count // rows) * -(-outputs // columns),)](*results, sums, rows, columns)
+    return out
+
+
+def _usable(method: int, count: int, weight: Tensor) -> int:
+    if not weight.numel():
+        return CUBLAS
+    return 0 if method == ROWS and (count > FEW_ROWS or weight.stride(1) != 1) else method
+
+
+def _likeliest(count: int, weight: Tensor, gated: bool, is_plain: bool) -> int:
+    width, depth = weight.shape
+    if count == 1 and weight.stride(1) == 1:
+        return ROWS
+    if is_plain or weight.dtype is torch.float32 or depth % 16 or width % 16:
+        return CUBLAS
+    return TILES if count <= FEW_ROWS or depth * (1 + gated) <= _DEEPEST else CUBLAS
+
+
+def _row_tile(depth: int, shape: int, gated: bool) -> tuple[int, int, int]:
+    """Rows of the weight, values of each at a time, and warps."""
+    values, deep, warps = ((2048, 2048, 4), (4096, 512, 4), (4096, 2048, 4), (8192, 1024, 8), (8192, 4096, 8))[
+        (shape or 3) - 1
+    ]
+    deep = min(deep, power_of_two(depth))
+    return max(1 + gated, min(values // deep, 32)), deep, warps
+
+
+def _tile(count: int, weight: Tensor, shape: int, stages: int) -> tuple[int, int, int, int, int]:
+    """Rows, columns, depth, warps and stages. Unless `shape` says, the largest tile that still fills the card."""
+    width, depth = weight.shape
+    if count <= FEW_ROWS:  # The weight's bytes decide, so each program keeps many of them in flight.
+        tiles = [(16, 16, 512), (16, 32, 256), (16, 64, 128), (16, 16, 256), (16, 64, 256)]
+        filling = [tile for tile in tiles[:3] if width // tile[1] >= 2 * _FILLS_THE_CARD]
+    else:
+        tiles = [(64, 32, 128), (64, 64, 128), (64, 128, 64), (128, 128, 64), (128, 256, 64)]
+        filling = [tile for tile in tiles[:4] if -(-count // tile[0]) * -(-width // tile[1]) >= _FILLS_THE_CARD]
+    rows, columns, deep = tiles[shape - 1] if shape else (tiles[:1] + filling)[-1]
+    if weight.dtype is torch.float32 or depth % 16:  # These hold their operands, or a pointer for each, in registers.
+        rows, columns, deep = min(rows, 64), min(columns, 64), 16 if weight.dtype is torch.float32 else 32
+    deep, is_large = max(16, min(deep, power_of_two(depth))), rows == 128
+    fitting = shared_bytes(weight) // ((rows + columns) * deep * weight.element_size())
+    return rows, columns, deep, 8 if is_large else 4, min(stages or (3 if is_large else 4), fitting)
+
+
+def _product(out: Tensor, x: Tensor, weight: Tensor, added: Tensor | None) -> Tensor:
+    """Autocast leaves a call with `out` alone."""
+    with torch.no_grad():
+        return torch.mm(x, weight.T, out=out) if added is None else torch.addmm(added, x, weight.T, out=out)
+
+
+def _matrix(tensor: Tensor | None, shape: torch.Size, count: int) -> Tensor | None:
+    """Broadcast to `shape`, as `count` dense rows."""
+    if tensor is None:
+        return None
+    rows = tensor.expand(shape).reshape(count, shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _strided(matrix: Tensor | None) -> tuple[Tensor | None, int]:
+    return matrix, 0 if matrix is None else matrix.stride(0)

@@ -1,0 +1,127 @@
+"""The candidates that a GPU would get for dense language models, run in Triton's interpreter."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from playbook import best, functions, imported, traced
+from recorded_graphs import RecordedOperators
+
+from kernelgrove.core import recording
+from kernelgrove.core.export.package import render_package
+from kernelgrove.core.recording import Call, Recording, clone
+from kernelgrove.core.types import Finish
+from kernelgrove.core.verify.forcing import forced
+from kernelgrove.profiling.evaluate import Evaluator
+from kernelgrove.profiling.simulator import interpreting
+from kernelgrove.profiling.workers import Workers
+from kernelgrove.search.playbook.rewrite import rewrite
+
+SIZES = {
+    "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
+    "vocab_size": 64, "num_hidden_layers": 1, "pad_token_id": 0, "initializer_range": 0.2,
+}  # fmt: skip
+
+
+def layer_calls(family, dtype, run, **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    layer = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))[0]
+    for parameter in layer.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    calls = []
+    with layer.register_forward_pre_hook(lambda _, *call: calls.append(clone(Call(*call))), with_kwargs=True):
+        run(model)
+    return layer, calls
+
+
+def launched(layer, calls, folder):
+    """The kernels of the last call, which the tape has not seen, once its result has matched the layer's own."""
+    edit = rewrite(Recording(layer, tuple(calls[:-1] or calls)), "triton")
+    code, ours, theirs = functions(edit.candidate, folder), clone(calls[-1]), clone(calls[-1])
+    expected = layer(*theirs.args, **theirs.kwargs)
+    code.prepare(layer)
+    assert code.serves(layer, *ours.args, **ours.kwargs)
+    with interpreting() as launches:
+        result = code.forward(layer, *ours.args, **ours.kwargs)
+    assert (result - expected).norm() < max(1e-5, 3 * torch.finfo(result.dtype).eps) * expected.norm()
+    return [launch.kernel.__name__.removesuffix("_kernel") for launch in launches]
+
+
+def generate(model):
+    model.generate(torch.randint(3, 64, (1, 5)), max_new_tokens=4, min_new_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "kernels"),
+    [
+        ("llama", {}, "row rope rope flash row row row"),
+        ("phi3", {"eos_token_id": 1}, "row rope rope flash row row row"),
+        ("gemma2", {"attn_implementation": "eager"}, "row rope rope flash row norm norm row row norm"),
+    ],
+)
+def test_a_decoding_step_takes_few_kernels(family, options, kernels, tmp_path):
+    layer, calls = layer_calls(family, torch.float32, generate, **options)
+    assert launched(layer, calls[1:], tmp_path) == kernels.split()
+
+
+def prefill(model):
+    model(torch.randint(3, 64, (1, 20)), use_cache=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "is_ours"),
+    [
+        ("qwen3", {}, False),
+        ("mistral", {"sliding_window": 6}, True),
+        ("gemma2", {"attn_implementation": "eager", "attn_logit_softcapping": 0.5}, True),
+    ],
+)
+def test_a_prompt_leaves_only_plain_attention_to_torch(family, options, is_ours, tmp_path):
+    kernels = launched(*layer_calls(family, torch.float16, prefill, **options), tmp_path)
+    assert ("flash" in kernels) == is_ours
+    assert "tile" in kernels and "gated" not in kernels
+
+
+@pytest.fixture(scope="module")
+def generation(tmp_path_factory):
+    return traced(
+        Path(__file__).parents[2] / "support/small_generation.py", tmp_path_factory.mktemp("trace"), device="cpu"
+    )
+
+
+def layers_of(trace):
+    """The decoding step, and then the prompt."""
+    found = [target for target in trace.targets if target.class_name == "LlamaDecoderLayer"]
+    return [(target, best(target, "triton").candidate) for target in sorted(found, key=lambda target: -target.calls)]
+
+
+def test_the_evaluator_accepts_the_decoding_step(generation, tmp_path):
+    with Workers(tmp_path) as workers:
+        workers.use(generation.snapshot)
+        evaluator = Evaluator(workers, generation.device, sandbox=False, timeout=300)
+        evaluation = evaluator.evaluate(*layers_of(generation)[0], trusted=True)
+    assert evaluation.right, evaluation.reason
+
+
+def test_under_the_graph_finish_the_kernels_serve_every_call_of_generate(generation, tmp_path):
+    workload = recording.load(generation.snapshot.file)
+    fast = imported(render_package(layers_of(generation), Finish(graph=True)), tmp_path)
+    sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+
+    def logits():
+        with forced(workload.model) as steps:
+            workload(workload.calls[0])
+        return torch.stack(steps).nan_to_num(neginf=0)
+
+    expected = logits()
+    fast.apply(workload.model)
+    with interpreting():
+        *_, result = (logits() for _ in range(3))
+    assert (result - expected).norm() < 0.03 * expected.norm()
+    stats = fast.stats(workload.model)
+    assert (stats["served"], stats["fallen_back"]) == (3 * 4 * 2, 0)
+    assert stats["whole_calls"] == {"not captured yet": 2, "captured": 2, "replayed": 8}
