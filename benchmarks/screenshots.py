@@ -13,8 +13,10 @@ if __name__ == "__main__":
     with serving(storage.home()) as served, chromium() as browser:
         for page, scheme in (("overview", "light"), ("candidate", "dark")):
             tab = browser.new_page(
-                viewport={"width": 1360, "height": 960}, device_scale_factor=1.5, color_scheme=scheme
+                viewport={"width": 1360, "height": 1000}, device_scale_factor=1.5, color_scheme=scheme
             )
             visit(tab, served, page)
+            if page == "candidate":
+                tab.get_by_text("Against the original").click()
             tab.wait_for_timeout(3000)
             tab.screenshot(path=ROOT / "assets" / "screenshots" / f"{page}.png")

@@ -51,7 +51,9 @@ class Row:
 
 def side_by_side(old: str, new: str, file: str) -> list[Row]:
     before, after = highlight(old, file), highlight(new, file)
-    matcher = SequenceMatcher(None, [line.text for line in before], [line.text for line in after])
+    matcher = SequenceMatcher(
+        lambda text: not text.strip(), [line.text for line in before], [line.text for line in after]
+    )
     rows: list[Row] = []
     for tag, i, j, m, n in matcher.get_opcodes():
         if tag == "equal":

@@ -63,9 +63,10 @@ class View:
 
     def needs_approval(self, node: int) -> bool:
         """To run, or to be exported if it wins."""
-        review = self.review
-        may_go_on = review.may_export(node) and (review.nodes[node].outcome is not None or review.may_run(node))
-        return not (may_go_on or review.is_excluded(node))
+        review, outcome = self.review, self.review.nodes[node].outcome
+        if review.is_excluded(node) or outcome not in (None, "timed"):
+            return False
+        return not review.may_export(node) or not (outcome or review.may_run(node))
 
     def best(self, target: str) -> Summary | None:
         return self.review.pin(target) or next(iter(contenders(self.review, target)), None)

@@ -95,7 +95,8 @@ def progress_lines(lines: Mapping[str, Sequence[Step]], against: str) -> go.Figu
             x=[getattr(step, attribute) for step in steps],
             y=[step.speedup for step in steps],
             name=escape(target),
-            mode="lines",
+            mode="lines+markers",
+            marker_size=5,
             line={"shape": "hv", "color": colour, "width": 2.2},
             hovertemplate=f"%{{y:.2f}}{TIMES}",
         )

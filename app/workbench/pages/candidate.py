@@ -74,7 +74,8 @@ def _profile(view: View, node: Node) -> None:
     if wanted and view.trace.device.is_gpu and not view.is_example:
         if st.button("Profile with Nsight Compute" if node in wanted else "Profile its parent too"):
             with st.spinner("Replaying each kernel under ncu", show_time=True):
-                attempt(lambda: [profile_now(view.store, each) for each in wanted])
+                for each in reversed(wanted):  # The last attempt is the one whose problem is shown.
+                    attempt(profile_now, view.store, each)
             st.rerun()
     elif not counted:
         st.header("What a GPU run shows here")

@@ -1,6 +1,7 @@
 """Overview: how much faster, where the time goes, and how the search got there."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import streamlit as st
 
@@ -124,7 +125,10 @@ def _progress(view: View) -> None:
         against = st.segmented_control(
             "Against", charts.AXES, default=charts.AXES[0], required=True, key="against", label_visibility="collapsed"
         )
-    lines = best_so_far(view.review.nodes.values(), view.run.created)
+    review = view.review
+    lines = best_so_far(
+        (replace(n, speedup=None) if review.is_excluded(n.id) else n for n in review.nodes.values()), view.run.created
+    )
     leading = dict(sorted(lines.items(), key=lambda line: -line[1][-1].speedup)[:6])
     if not view.run.candidates:
         text.empty("No candidate yet", "Each target's speedup over its own code appears here.")

@@ -10,7 +10,7 @@ from workbench import click, go_to, serving, visit
 
 from kernelgrove.storage.store import Store
 
-PATIENCE = 180_000
+PATIENCE = 300_000
 WORKLOAD = """import torch
 from torch import nn
 
@@ -18,7 +18,7 @@ from torch import nn
 class Norm(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(256))
+        self.weight = nn.Parameter(torch.ones(1024))
 
     def forward(self, x):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
@@ -26,7 +26,7 @@ class Norm(nn.Module):
 
 class Gate(nn.Module):
     def forward(self, x):
-        return nn.functional.silu(x[:, :128]) * x[:, 128:]
+        return nn.functional.silu(x[:, :512]) * x[:, 512:]
 
 
 class Total(nn.Module):
@@ -49,7 +49,7 @@ def get_model():
 
 
 def get_inputs():
-    return [torch.randn(64, 256)]
+    return [torch.randn(16, 1024)]
 """
 MINE = "def forward(self, x):\n    return x.sum(0)\n"
 
