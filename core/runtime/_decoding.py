@@ -49,7 +49,7 @@ class Decoding(Generate):
 
     def _hand_back(self) -> None:
         """A cache that outlives the call gets memory of its own."""
-        cache, self._cache = self._cache and self._cache(), None
+        cache, self._cache = self._cache() if self._cache else None, None
         if cache is not None and _is_filled(cache):
             for layer in cache.layers:
                 layer.keys, layer.values = layer.keys.clone(), layer.values.clone()

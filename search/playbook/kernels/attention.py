@@ -48,24 +48,24 @@ def attention(
         return out.zero_()
 
     group, wide, value_wide = heads // kv_heads, max(16, power_of_two(size)), max(16, power_of_two(value_size))
-    rows, key_block, warps, stages = _tile(q, length * group, max(wide, value_wide), rows, key_block)
-    programs = batch * kv_heads * -(-length * group // rows)
+    tall, block, warps, stages = _tile(q, length * group, max(wide, value_wide), rows, key_block)
+    programs = batch * kv_heads * -(-length * group // tall)
     # Joining costs a launch, which only a long row of keys makes up for.
-    splits = splits or (max(1, min(_FILLS_THE_CARD // programs, keys // 256, 32)) if keys > 512 else 1)
-    splits = min(splits, max(1, 8 * _FILLS_THE_CARD // programs))
+    parts: int = splits or (max(1, min(_FILLS_THE_CARD // programs, keys // 256, 32)) if keys > 512 else 1)
+    parts = min(parts, max(1, 8 * _FILLS_THE_CARD // programs))
     shares, moments = out, None
-    if splits > 1:
-        shares, moments = (q.new_empty(batch * length * heads, splits, n, dtype=torch.float32) for n in (value_size, 2))
+    if parts > 1:
+        shares, moments = (q.new_empty(batch * length * heads, parts, n, dtype=torch.float32) for n in (value_size, 2))
     operands = (*head_rows(q), *head_rows(k.expand(batch, -1, -1, -1)), *head_rows(v.expand(batch, -1, -1, -1)))
     with on_device_of(q):
         masks = (*_ABSENT, *_ABSENT) if mask is None else _masks(mask.expand(batch, heads, length, keys), causal)
-        flash_kernel[(programs * splits,)](
-            shares, moments, *operands, *masks, length, keys, splits, size**-0.5 if scale is None else float(scale),
-            float(cap) if cap else None, kv_heads, group, size, value_size, causal, rows, key_block, wide, value_wide,
+        flash_kernel[(programs * parts,)](
+            shares, moments, *operands, *masks, length, keys, parts, size**-0.5 if scale is None else float(scale),
+            float(cap) if cap else None, kv_heads, group, size, value_size, causal, tall, block, wide, value_wide,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
         if moments is not None:
-            join_kernel[(len(shares),)](out, shares, moments, splits, value_size, power_of_two(splits), value_wide)
+            join_kernel[(len(shares),)](out, shares, moments, parts, value_size, power_of_two(parts), value_wide)
     return out
 
 

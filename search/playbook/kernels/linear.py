@@ -55,28 +55,24 @@ def linear(
         return out
 
     count, bias, norm = out.numel() // outputs, vector(bias, width), vector(norm, depth)
-    x, factor, residual = (
-        _matrix(x, x.shape, count),
-        _matrix(factor, out.shape, count),
-        _matrix(residual, out.shape, count),
-    )
-    assert x is not None
+    x = _matrix(x, x.shape, count)
+    factor, residual = (None if t is None else _matrix(t, out.shape, count) for t in (factor, residual))
     is_linear = activation == "identity" and factor is None and not gated
-    method = _usable(method, count, weight) or _likeliest(count, weight, gated, is_linear and residual is None)
-    if norm is not None and method != ROWS:
+    way = _usable(method, count, weight) or _likeliest(count, weight, gated, is_linear and residual is None)
+    if norm is not None and way != ROWS:
         x = rms_norm(x, norm, eps, offset)
     results = (out, *_strided(factor), *_strided(residual), count, outputs, activation, gated)
     operands = (*_strided(x), *_strided(weight), bias, depth)
     with on_device_of(out):
-        if method == ROWS:
+        if way == ROWS:
             columns, deep, warps = _row_tile(depth, shape, gated)
             row_kernel[(count * -(-width // columns),)](
                 *results, *operands, norm, float(eps), float(offset), columns, deep, num_warps=warps
             )
-        elif method == TILES:
-            rows, columns, deep, warps, stages = _tile(count, weight, shape, stages)
+        elif way == TILES:
+            rows, columns, deep, warps, ahead = _tile(count, weight, shape, stages)
             tile_kernel[(-(-count // rows) * -(-width // columns),)](
-                *results, *operands, weight.stride(1), rows, columns, deep, num_warps=warps, num_stages=stages
+                *results, *operands, weight.stride(1), rows, columns, deep, num_warps=warps, num_stages=ahead
             )
         elif is_linear and dtype is x.dtype and (residual is None or (bias is None and residual.dtype is dtype)):
             _product(out.view(count, outputs), x, weight, bias if residual is None else residual)
@@ -135,10 +131,8 @@ def _product(out: Tensor, x: Tensor, weight: Tensor, added: Tensor | None) -> Te
         return torch.mm(x, weight.T, out=out) if added is None else torch.addmm(added, x, weight.T, out=out)
 
 
-def _matrix(tensor: Tensor | None, shape: torch.Size, count: int) -> Tensor | None:
+def _matrix(tensor: Tensor, shape: torch.Size, count: int) -> Tensor:
     """Broadcast to `shape`, as `count` dense rows."""
-    if tensor is None:
-        return None
     rows = tensor.expand(shape).reshape(count, shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
