@@ -33,7 +33,8 @@ def test_a_package_is_clean_and_needs_only_torch(tmp_path, winners, finish):
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch"}
     assert ("_graphs.py" in files) == finish.graph
-    assert ("_generation.py" in files) == (finish.compile == "model")
+    assert ("_generation.py" in files) == (finish.compile == "model" and not finish.graph)
+    assert ("_decoding.py" in files) == (finish.graph and not (winners and finish.compile == "targets"))
 
 
 def test_a_shared_kernel_is_there_once():
