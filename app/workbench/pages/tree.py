@@ -15,7 +15,7 @@ from kernelgrove.app.workbench.session import View
 from kernelgrove.search.tree import Tree
 from kernelgrove.storage.records import Summary
 
-_READABLE = 400
+_READABLE = 200
 
 
 def page(view: View) -> None:
