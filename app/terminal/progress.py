@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from rich.status import Status
 from rich.text import Text
 
+from kernelgrove.app import words
 from kernelgrove.app.terminal import approval
 from kernelgrove.app.terminal.console import harmless, messages, say
-from kernelgrove.app.workbench import words
 from kernelgrove.search.review import Review
 from kernelgrove.storage.store import Store
 

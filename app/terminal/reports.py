@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich import box
 from rich.table import Table
 
+from kernelgrove.app import words
 from kernelgrove.app.terminal.console import harmless, results
-from kernelgrove.app.workbench import words
 from kernelgrove.core.types import Evaluation, Interval, Result, Run, Timing
 from kernelgrove.search import bench
 from kernelgrove.storage.store import Store

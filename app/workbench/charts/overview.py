@@ -6,10 +6,10 @@ from itertools import cycle
 
 import plotly.graph_objects as go
 
+from kernelgrove.app.words import between, duration
 from kernelgrove.app.workbench.charts.style import AMBER, CLEAR, GREEN, GREY, SERIES, TIMES, figure
 from kernelgrove.app.workbench.data.progress import Step
 from kernelgrove.app.workbench.data.time_spent import Slice
-from kernelgrove.app.workbench.words import between, duration
 from kernelgrove.core.types import Interval
 
 _AXES = {

@@ -5,7 +5,7 @@ from html import escape
 
 import plotly.graph_objects as go
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.charts.style import AMBER, BLUE, FAINT, GREEN, GREY, RED, figure
 from kernelgrove.app.workbench.data.tree import Point
 

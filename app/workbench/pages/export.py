@@ -6,7 +6,7 @@ from pathlib import Path
 
 import streamlit as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.code import show_diff
 from kernelgrove.app.workbench.parts.header import header

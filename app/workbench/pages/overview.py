@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import streamlit as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.charts import overview as charts
 from kernelgrove.app.workbench.data.progress import best_so_far
 from kernelgrove.app.workbench.data.time_spent import time_spent

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import streamlit as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.parts import actions, text
 from kernelgrove.app.workbench.parts.header import header
 from kernelgrove.app.workbench.parts.node import compare, introduce, label

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 import streamlit as st
 
-from kernelgrove.app.workbench import session, words
+from kernelgrove.app import words
+from kernelgrove.app.workbench import session
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.runs import past_runs
 from kernelgrove.core.errors import BadInput

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from kernelgrove.app.workbench import session, words
+from kernelgrove.app import words
+from kernelgrove.app.workbench import session
 from kernelgrove.app.workbench.charts.tree import tree_figure
 from kernelgrove.app.workbench.data.standing import standing
 from kernelgrove.app.workbench.data.tree import points

@@ -7,9 +7,9 @@ from itertools import groupby
 import streamlit as st
 from markupsafe import Markup
 
+from kernelgrove.app.words import plural
 from kernelgrove.app.workbench.diff import Line, Row, fold, side_by_side
 from kernelgrove.app.workbench.parts.text import tag
-from kernelgrove.app.workbench.words import plural
 
 
 def show_diff(old: Mapping[str, str], new: Mapping[str, str], fault: tuple[str, int] | None = None) -> None:

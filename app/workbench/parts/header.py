@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 
 import streamlit as st
 
-from kernelgrove.app.workbench import session, words
+from kernelgrove.app import words
+from kernelgrove.app.workbench import session
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.session import View, attempt
 from kernelgrove.core.types import Run

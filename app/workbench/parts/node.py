@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.data.layout import lineage
 from kernelgrove.app.workbench.data.standing import fault, files, routine, standing
 from kernelgrove.app.workbench.parts import text

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import streamlit as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.charts import nsight as charts
 from kernelgrove.app.workbench.data.counters import counterpart, lined_up, rooflines
 from kernelgrove.app.workbench.parts import text

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.parts.text import Stat, stats
 from kernelgrove.core.types import Measurement, Run, Timing
 

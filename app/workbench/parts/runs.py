@@ -5,7 +5,8 @@ from functools import partial
 
 import streamlit as st
 
-from kernelgrove.app.workbench import session, words
+from kernelgrove.app import words
+from kernelgrove.app.workbench import session
 from kernelgrove.app.workbench.charts.overview import timing_bars
 from kernelgrove.app.workbench.parts import text
 from kernelgrove.app.workbench.parts.chart import chart

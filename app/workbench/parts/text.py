@@ -7,7 +7,7 @@ from typing import Literal
 import streamlit as st
 from markupsafe import Markup
 
-from kernelgrove.app.workbench.words import clipped
+from kernelgrove.app.words import clipped
 
 Tone = Literal["good", "busy", "warn", "bad", "plain"]
 

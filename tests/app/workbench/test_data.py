@@ -5,7 +5,7 @@ import samples
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgrove.app.workbench import words
+from kernelgrove.app import words
 from kernelgrove.app.workbench.data.counters import lined_up, rooflines
 from kernelgrove.app.workbench.data.layout import positions, thinned
 from kernelgrove.app.workbench.data.progress import best_so_far
