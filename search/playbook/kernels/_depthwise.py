@@ -83,5 +83,5 @@ def depthwise(
     with on_device_of(x):
         depthwise_kernel[(-(-count // rows) * -(-g.channels // columns),)](
             out, x, taps, inner_bias, count, g.height, g.width, g.out_height, g.out_width, *epilogue, *g[7:],
-            normalizes, rows, columns, num_warps=warps or max(1, min(16, rows * columns // 128)), num_stages=1,
+            normalizes, rows, columns, num_warps=warps or max(4, min(16, rows * columns // 128)), num_stages=1,
         )  # fmt: skip

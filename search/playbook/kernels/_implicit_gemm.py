@@ -45,7 +45,8 @@ def implicit_gemm_kernel(
     for start in range(0, depth, DEEP):
         k = start + tl.arange(0, DEEP)[None, :]
         if size % DEEP == 0:
-            tap, inner, mask = start // size, start % size + tl.arange(0, DEEP)[None, :], has_pixel
+            tap, mask = start // size, has_pixel
+            inner = start % size // DEEP * DEEP + tl.arange(0, DEEP)[None, :]  # Written so as to show its alignment.
         else:
             tap, inner, mask = k // size, k % size, has_pixel & (k < depth)
         if IN_PLACE:
@@ -86,7 +87,7 @@ def implicit_gemm(
     columns = max(16, min(columns, power_of_two(filters)) if columns else columns_for(filters, 128 if is_lean else 64))
     blocks = g.groups * -(-filters // columns)
     # A shallow product is bound by memory, and small tiles keep more loads in flight.
-    rows = rows or (128 if is_lean and depth > 256 and pixels * blocks >= 128 * 256 else 64)
+    rows = rows or (128 if is_lean and depth > 256 and columns <= 64 and pixels * blocks >= 128 * 256 else 64)
     deep = max(16, min(deep or (64 if is_lean and not size % 64 else 32), power_of_two(depth)))
     stages = max(1, min(stages, _SHARED_BYTES // ((rows + columns) * deep * x.element_size())))
     is_single = g.tall == g.wide == g.stride == g.upsample == 1

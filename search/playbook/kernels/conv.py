@@ -85,7 +85,7 @@ def conv(
         return out
     chosen = method or _usual_method(x, g)
     if chosen == _OWN and g.is_depthwise:
-        depthwise(out, channels_last(x if gate is None else x * gate), weight, g, e, False, 8 * rows or 512, warps)
+        depthwise(out, channels_last(x if gate is None else x * gate), weight, g, e, False, 8 * rows or 256, warps)
     elif chosen == _OWN:
         implicit_gemm(out, channels_last(x), channels_last(weight), gate, g, e, rows, columns, deep, warps, stages)
     elif chosen == _CUDNN_FUSED and _cudnn_can_fuse(x, g, e):

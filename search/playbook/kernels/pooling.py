@@ -69,7 +69,7 @@ def max_pool(
     padding: int = 0,
     ceil_mode: bool = False,
     *,
-    tile: Literal[512, 1024, 2048, 4096] = 1024,
+    tile: Literal[512, 1024, 2048, 4096] = 512,
     warps: Literal[2, 4, 8] = 4,
 ) -> Tensor:
     """F.max_pool2d with a square window. Unlike torch, it stores no indices."""
