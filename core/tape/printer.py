@@ -4,32 +4,32 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
 
-from kernelgrove.core.candidate import Knob
 from kernelgrove.core.tape.body import Body
-from kernelgrove.core.tape.graph import Kernel, Notes, Tape, Untapeable, ancestors, is_tensor, notes, value
+from kernelgrove.core.tape.graph import Kernel, Tape, Untapeable, ancestors, is_tensor, notes, value
+from kernelgrove.core.tape.knobs import KnobsOf, lift_knobs
 from kernelgrove.core.tape.owners import name_owners
 from kernelgrove.core.tape.sizes import is_argument
 from kernelgrove.core.tape.spelling import FUNCTION_BESIDE, Speller, is_literal
 from kernelgrove.core.tape.submodules import fold_submodules
 
 _IMPORTS = {
+    r"\bpartial\(": "from functools import partial",
     r"\bLiteral\[": "from typing import Literal\n",
     r"\btorch\.": "import torch",
     r"\bF\.": "import torch.nn.functional as F",
 }
 REPLAYED = Kernel("replayed", "Replayed")
-_GLOBALS = ("torch", "F", "Literal", REPLAYED.name, FUNCTION_BESIDE.name)
+_GLOBALS = ("torch", "F", "Literal", "partial", REPLAYED.name, FUNCTION_BESIDE.name)
 
 
-def print_tape(tape: Tape, summary: str, knobs_of: Callable[[Kernel], Sequence[Knob]] = lambda _: ()) -> str:
+def print_tape(tape: Tape, summary: str, knobs_of: KnobsOf = lambda _: ()) -> str:
     """Uses the tape up. Raises `Untapeable` if a guard can be checked neither beforehand nor on the way."""
     kernels = _name_kernels(tape)
-    constants = _lift_knobs(tape, knobs_of)
+    constants = lift_knobs(tape, knobs_of)
     device = _device(tape)
     inline: Speller = Speller(tape.module, lambda node: inline.step(node), device)
     prepare = [ast.unparse(inline.step(node)) for node in tape.preparations]
@@ -89,20 +89,6 @@ def _only_reads_objects(condition: Node) -> bool:
     return all(notes(n).opaque or is_argument(n) for n in ancestors(condition) if is_tensor(n))
 
 
-def _lift_knobs(tape: Tape, knobs_of: Callable[[Kernel], Sequence[Knob]]) -> dict[str, str]:
-    """Makes each kernel's knobs constants of the candidate, where the tuner finds them."""
-    constants = {}
-    for node in tape.graph.nodes:
-        for knob in knobs_of(node.target) if isinstance(node.target, Kernel) else ():
-            name = f"{node.target.__name__}_{knob.name}".upper()
-            constants[name] = f"{name}: Literal{list(knob.choices)} = {knob.value!r}"
-            with tape.graph.inserting_before(node):
-                constant = tape.graph.placeholder(name)
-            constant.meta["notes"] = Notes(knob.value)
-            node.update_kwarg(knob.name, constant)
-    return constants
-
-
 def _device(tape: Tape) -> ast.expr | None:
     """Where tensors that the module makes go: beside its first weight or argument on an accelerator."""
     speller: Speller = Speller(tape.module, lambda node: speller.step(node))
@@ -133,7 +119,9 @@ def _docstring(text: str) -> ast.Module:
 
 def _imports(code: str, kernels: set[Kernel]) -> str:
     lines = [line for pattern, line in _IMPORTS.items() if re.search(pattern, code)] + [""]
-    used = [kernel for kernel in kernels if re.search(rf"(?<![.\w]){kernel.__name__}\(", code)]
+    used = [
+        kernel for kernel in kernels if re.search(rf"(?<![.\w]){kernel.__name__}\(|partial\({kernel.__name__},", code)
+    ]
     for module in sorted({kernel.module for kernel in used}):
         names = sorted(f"{k.name} as {k.alias}" if k.alias else k.name for k in used if k.module == module)
         lines.append(f"from .kernels.{module} import {', '.join(names)}")
