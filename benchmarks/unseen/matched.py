@@ -14,8 +14,8 @@ import torch
 from kernelgrove.core import recording
 
 sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[2] / "tests" / "support")]
-from architectures import ARCHITECTURES
-from playbook import patched, traced
+from architectures import ARCHITECTURES  # noqa: E402
+from playbook import patched, traced  # noqa: E402
 
 WORKLOAD = """import functools
 from architectures import ARCHITECTURES
@@ -29,6 +29,9 @@ def measure(name: str, folder: Path) -> str:
     (file := folder / f"unseen_{name.replace('-', '_')}.py").write_text(WORKLOAD.format(name=name))
     trace = traced(file, folder, device="cpu")
     workload = recording.load(trace.snapshot.file)
+    for weight in workload.model.parameters():
+        if not weight.any():  # A head or a scale that starts at zero would hide every error.
+            weight.data.normal_(0, 0.02)
 
     def results() -> list[torch.Tensor]:
         outputs = recording.tensors(workload(recording.clone(workload.calls[0])))
