@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from kernelgrove.app import words
 from kernelgrove.app.terminal.console import harmless, results
@@ -87,9 +87,7 @@ def _print_result(result: Result) -> None:
     if result.plan.winners:
         _line(f"{_ratio(result.speedup)} over the best stock mode.", "bold")
         _line(f"Kernels served {words.plural(result.served, 'call')}, and {result.fallen_back:,} fell back.")
-    else:
-        _line(f"Stock is fastest: the plan is the mode `{result.best_stock}`.", "bold")
-    _line(result.verdict.reason)
+    _line(result.verdict.reason, None if result.plan.winners else "bold")
 
 
 def print_scores(runs: Sequence[Run], is_json: bool) -> None:
@@ -139,7 +137,7 @@ def _line(text: str, style: str | None = None) -> None:
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], header: bool = True) -> None:
-    table = Table(*titles, box=box.SIMPLE_HEAD, show_header=header)
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=box.SIMPLE_HEAD, show_header=header)
     for row in rows:
         table.add_row(*map(harmless, row))
     results.print(table)

@@ -19,7 +19,7 @@ def lift_knobs(tape: Tape, knobs_of: KnobsOf) -> dict[str, str]:
     for node in tape.graph.nodes:
         if isinstance(node.target, Kernel):
             calls[node.target].append(node)
-    constants, bindings = {}, {}
+    constants, bindings = dict[str, str](), dict[str, str]()
     for kernel, nodes in calls.items():
         knobs = {f"{kernel.__name__}_{knob.name}".upper(): knob for knob in knobs_of(kernel)}
         constants |= {name: f"{name}: Literal{list(knob.choices)} = {knob.value!r}" for name, knob in knobs.items()}

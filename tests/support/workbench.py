@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 from samples import GPU, Planted, target, timed
 
@@ -59,8 +60,11 @@ def serving(home, **variables):
 def chromium():
     """The one in KERNELGROVE_CHROMIUM or on PATH, or else Playwright's own."""
     program = os.environ.get("KERNELGROVE_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_QUIET) as browser:
-        yield browser
+    with sync_playwright() as playwright:
+        if not (program or os.environ.get("CI") or os.path.exists(playwright.chromium.executable_path)):  # noqa: PTH110
+            pytest.skip("needs Chromium: install it, or run `playwright install chromium`")
+        with playwright.chromium.launch(executable_path=program, args=_QUIET) as browser:
+            yield browser
 
 
 def visit(tab, served, path=""):
