@@ -18,18 +18,17 @@ from kernelgrove.profiling.workers.keeper import keep
 from kernelgrove.profiling.workers.protocol import PACKET_BYTES, Spawn
 
 
-def serve(orders: socket.socket) -> None:
+def serve(orders: socket.socket, unsafe: list[str]) -> None:
+    """`unsafe` are libraries whose import starts CUDA, after which no fork could use it."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # An import may run an operator, and a fork hangs once OpenMP has started threads.
-    tried: set[str] = set()
-    while True:
-        message, descriptors, _, _ = socket.recv_fds(orders, PACKET_BYTES, 2)
-        if not message:
-            return
+    tried = set(unsafe)
+    while message := orders.recv(PACKET_BYTES, socket.MSG_PEEK):  # The order stays queued if this process restarts.
         spawn: Spawn = pickle.loads(zlib.decompress(message))
         _preload([name for name in spawn.libraries if name not in tried])
         tried.update(spawn.libraries)
+        _, descriptors, _, _ = socket.recv_fds(orders, PACKET_BYTES, 2)
         if os.fork() == 0:
             try:
                 orders.close()
@@ -50,10 +49,14 @@ def _preload(names: list[str]) -> None:
     for name in names:
         with contextlib.suppress(Exception):  # The job that needs it meets the same error, and reports it.
             importlib.import_module(name)
+        if torch.cuda.is_initialized():  # As `fla` does. Each worker will import it for itself.
+            os.execv(sys.executable, [*sys.orig_argv, name])
     signal.signal(signal.SIGCHLD, previous)
     gc.freeze()  # Or each fork's first collection would copy every page.
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv.pop())))
+    descriptor, *unsafe = sys.argv[1:]
+    del sys.argv[1:]
+    serve(socket.socket(fileno=int(descriptor)), unsafe)
     os._exit(0)

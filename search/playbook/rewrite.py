@@ -1,6 +1,7 @@
 """Applies entries to a target's tape, and prints the result. It runs in a worker."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from kernelgrove.core import recording
 from kernelgrove.core.export.formatting import formatted
@@ -14,13 +15,20 @@ from kernelgrove.search.playbook import library
 from kernelgrove.search.playbook.entries import Language, all_entries
 
 
+class EntryFailed(Exception):
+    """Its argument is the entry's name. The tape may be half rewritten."""
+
+
 def rewrite(recorded: Recording, language: Language, recipe: Collection[str] | None = None) -> Edit | None:
     """The edit that the named entries make, or all of them. Its recipe holds those that matched."""
     tape, matched = record(recorded), []
     for entry in all_entries():
         if recipe is None or entry.name in recipe:
             before = tape.rewrites
-            entry.rewrite(tape, language)
+            try:
+                entry.rewrite(tape, language)
+            except Exception as error:
+                raise EntryFailed(entry.name) from error
             tape.prune()
             matched += [entry] * (tape.rewrites > before)
     if not matched:
@@ -35,7 +43,15 @@ def rewrite(recorded: Recording, language: Language, recipe: Collection[str] | N
 
 
 def rewrite_file(file: str, language: Language, recipe: tuple[str, ...] | None) -> Edit | None:
-    try:
-        return rewrite(recording.load(file), language, recipe)
-    except Untapeable:
-        return None
+    """An entry that fails on a stranger's code is left out, and named in the reason, so the others still apply."""
+    recorded, faults = recording.load(file), list[str]()
+    names = [entry.name for entry in all_entries() if recipe is None or entry.name in recipe]
+    while True:
+        try:
+            edit = rewrite(recorded, language, names)
+            return edit and replace(edit, reason="\n".join([edit.reason, *faults]))
+        except EntryFailed as failure:
+            names.remove(failure.args[0])
+            faults.append(f"The entry {failure} was left out, since it raised {type(failure.__cause__).__name__}.")
+        except Untapeable:
+            return None

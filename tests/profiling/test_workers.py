@@ -154,3 +154,11 @@ with Workers(pathlib.Path({str(tmp_path)!r})) as workers:
     assert eventually(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
     with device_lock(CPU):
         assert not marked(marker)
+
+
+def test_a_library_that_starts_cuda_is_kept_out_of_the_fork_server(tmp_path, monkeypatch):
+    (tmp_path / "eager_library.py").write_text("import torch\ntorch.cuda._initialized = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with Workers(tmp_path / "scratch") as own:
+        own.use(Snapshot("", libraries=("eager_library",)))
+        assert own.run("torch.cuda:is_initialized", bool, timeout=60) is False

@@ -58,3 +58,10 @@ def test_qwen3_passes_through_the_interpreter_and_its_kernels_compile_for_an_h10
     compiled = compile_for_gpus(launches, [90])
     assert len({kernel.name for kernel in compiled}) >= 3
     assert not any(kernel.spilled_bytes for kernel in compiled)
+
+
+def test_an_entry_that_fails_costs_only_itself(trace, monkeypatch):
+    monkeypatch.setattr("kernelgrove.search.playbook.entries.rope.rewrite", lambda *_: 1 / 0)
+    edit = best(layer(trace))
+    assert set(edit.recipe) & {"rope", "rms_norm"} == {"rms_norm"}
+    assert "The entry rope was left out, since it raised ZeroDivisionError." in edit.reason
