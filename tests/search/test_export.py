@@ -107,7 +107,7 @@ def test_the_exported_test_fails_on_a_wrong_kernel_for_a_workload_outside_any_co
     exported = export_run(store, finished(store, repo, wrong)[0], repo=repo)
     assert exported.lines == "import fast_model\nfast_model.apply(model)"
     git(repo, "switch", exported.branch)
-    with pytest.raises(AssertionError, match=r"FAILED .*as_accurate.*\n1 failed, 2 passed"):
+    with pytest.raises(AssertionError, match=r"(?s)FAILED \S*as_accurate.*\n1 failed, 2 passed"):
         run_module("pytest", "-q", cwd=repo)
 
 
