@@ -150,6 +150,14 @@ class Interval:
         """Whether a speed-up is no win, and yet may be one of more than a tenth."""
         return self.low <= 1 and self.high > 1.1
 
+    @property
+    def cautious(self) -> float:
+        """About one standard error below the estimate, for choosing among speed-ups.
+
+        By the estimate, the noisiest among equals would win. The low end of a few rounds is one unlucky sample.
+        """
+        return self.value - (self.value - self.low) / 3
+
 
 @dataclass(frozen=True)
 class Timing:

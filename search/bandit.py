@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kernelgrove.core.types import Device, Interval
 from kernelgrove.profiling.nsight.profile import Bottleneck
 from kernelgrove.search.review import Review
+from kernelgrove.search.reward import LEAST_WAY
 from kernelgrove.search.tree import Tree
 from kernelgrove.search.winners import Nesting, saving
 
@@ -81,10 +82,11 @@ def stakes(nesting: Nesting, speedups: Mapping[str, float], headrooms: Mapping[s
     saved, _ = nesting.best(now)
     found = {}
     for name, target in nesting.targets.items():
-        ideal = saving(target, max(headrooms[name], 1))
+        way = headrooms[name] / speedups[name]
+        way = LEAST_WAY if way * NEAR_ROOFLINE < 1 < speedups[name] else way
+        ideal = saving(target, speedups[name] * way)
         gain = max(nesting.best({**now, name: ideal})[0] - saved, _OVERSHADOWED * (ideal - now[name]))
-        at_roofline = headrooms[name] <= NEAR_ROOFLINE * speedups[name]
-        found[name] = 0 if at_roofline else gain / max(1 - saved, 0.01)
+        found[name] = 0 if way <= NEAR_ROOFLINE else gain / max(1 - saved, 0.01)
     return found
 
 

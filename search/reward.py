@@ -10,7 +10,7 @@ _RELIEF = 0.05
 _CUT = 0.5
 _SLOWER = 0.95
 _MORE_MEMORY, _NOTICEABLE_BYTES = 1.5, 2**20
-_LEAST_WAY = 1.25
+LEAST_WAY = 1.25
 """The roofline is an estimate, and a better algorithm can pass it: there is always some way to go."""
 
 
@@ -22,7 +22,7 @@ def reward(
         return 0
     if profile and profile.spills and not (parent and parent.spills):
         return 0
-    way = math.log(max(headroom(target, evaluation), _LEAST_WAY))
+    way = math.log(max(headroom(target, evaluation), LEAST_WAY))
     progress = min(math.log(max(evaluation.speedup.value, 1)) / way, 1)
     relieved = min(relief(parent, profile), 1) if parent and profile else 0
     return ((1 - _RELIEF) * progress + _RELIEF * relieved) * _CUT ** len(guardrails(evaluation, profile))

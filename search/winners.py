@@ -53,14 +53,11 @@ def saving(target: Target, times_faster: float) -> float:
 
 
 def contenders(review: Review, target: str) -> list[Summary]:
-    """A target's edits that beat its own code, best first.
-
-    They are ranked by the low end of the interval, or the noisiest timing among equals would tend to win.
-    """
+    """A target's edits that beat its own code, best first."""
     edits = (node for node in review.nodes.values() if node.target == target and node.parent is not None)
-    least = {node.id: node.speedup.low for node in edits if node.outcome == "timed" and node.speedup}
-    faster = (node for node in least if least[node] > 1 and not review.is_excluded(node))
-    return [review.nodes[node] for node in sorted(faster, key=least.__getitem__, reverse=True)]
+    gains = {node.id: node.speedup for node in edits if node.outcome == "timed" and node.speedup}
+    faster = (node for node in gains if gains[node].low > 1 and not review.is_excluded(node))
+    return [review.nodes[node] for node in sorted(faster, key=lambda node: gains[node].cautious, reverse=True)]
 
 
 def winners(store: Store, run: str, without: Collection[int] = ()) -> list[Node]:

@@ -49,6 +49,12 @@ def test_measured_time_decides_and_noise_is_no_gain(planted):
     assert chosen(planted) == [fastest]
 
 
+def test_one_unlucky_round_does_not_cost_a_clearly_faster_edit_its_place(planted):
+    add(planted, "block", 2.83, spread=0.03)
+    faster = add(planted, "block", 3.1, spread=0.15)
+    assert chosen(planted) == [faster]
+
+
 def test_rejected_and_pruned_nodes_do_not_win(planted):
     slow, middle, fast = (add(planted, "block", speedup) for speedup in (2, 3, 4))
     planted.add(middle, "below", timed(5))
@@ -92,6 +98,14 @@ def test_a_part_has_little_at_stake_once_its_whole_has_won():
     assert before["attention"] == pytest.approx(0.45)
     assert before["mlp"] == 0
     assert 0 < after["attention"] < after["block"] / 5
+
+
+def test_a_target_that_has_passed_its_roofline_still_has_a_stake():
+    def stake(speedup):
+        return bandit.stakes(Nesting(TARGETS[:1]), {"block": speedup}, {"block": 1.5})["block"]
+
+    assert stake(1.45) == stake(1.55) == 0
+    assert 0 < stake(2) < stake(1)
 
 
 def test_the_diagnosis_chooses_between_tuning_and_rewriting():

@@ -19,7 +19,7 @@ class Step:
 def best_so_far(nodes: Iterable[Summary], began: datetime) -> dict[str, list[Step]]:
     """A step where a target starts, one for each new leader, and one at the run's latest evaluation.
 
-    Like a winner, a leader is chosen by the low end of its interval.
+    A leader is chosen as a winner is.
     """
     to_beat: dict[str, float] = {}
     steps: dict[str, list[Step]] = defaultdict(list)
@@ -30,7 +30,8 @@ def best_so_far(nodes: Iterable[Summary], began: datetime) -> dict[str, list[Ste
         line = steps[node.target]
         if not line:
             line.append(Step(seconds, dollars, candidates, 1))
-        if node.parent is not None and node.speedup and node.speedup.low > to_beat.get(node.target, 1):
-            to_beat[node.target] = node.speedup.low
-            line.append(Step(seconds, dollars, candidates, node.speedup.value))
+        gain = node.speedup
+        if node.parent is not None and gain and gain.low > 1 and gain.cautious > to_beat.get(node.target, 1):
+            to_beat[node.target] = gain.cautious
+            line.append(Step(seconds, dollars, candidates, gain.value))
     return {target: [*line, Step(seconds, dollars, candidates, line[-1].speedup)] for target, line in steps.items()}
