@@ -4,7 +4,8 @@ import pytest
 import torch
 from playbook import Does, functions, recorded
 
-from kernelgrove.core.tape.graph import Untapeable
+from kernelgrove.core.tape.graph import Untapeable, size
+from kernelgrove.core.tape.printer import print_tape
 from kernelgrove.core.tape.record import record
 from kernelgrove.search.playbook.rewrite import rewrite
 
@@ -33,3 +34,13 @@ def test_a_dataclass_result_is_built_again_with_the_strides_that_it_had(tmp_path
 def test_a_dataclass_that_changes_its_fields_ends_the_tape():
     with pytest.raises(Untapeable, match="Doubled holds more"):
         record(recorded(Does(lambda self, x: Doubled(x.sin())), (torch.randn(3),)))
+
+
+def test_a_size_that_a_rewrite_reads_again_is_printed_once():
+    module = Does(lambda self, x: x.reshape(x.shape[0], 2, -1))
+    tape = record(recorded(module, (torch.randn(3, 4),), (torch.randn(5, 4),)))
+    (x, *_, result, output) = tape.graph.nodes
+    output.args = (tape.add(output, "reshape", result, tape.add(output, size, x, 0), -1),)
+    scope = {}
+    exec(print_tape(tape, ""), scope)
+    assert scope["forward"](module, torch.ones(7, 4)).shape == (7, 4)
