@@ -8,6 +8,7 @@ from functools import partial
 
 from kernelgrove.search import bandit
 from kernelgrove.search.forest import Forest
+from kernelgrove.search.playbook import fitter
 from kernelgrove.search.proposers.base import Proposer
 from kernelgrove.search.proposers.paid import Paid
 from kernelgrove.search.tree import Family
@@ -58,8 +59,10 @@ class Scheduler:
         pending, begun = self._forest.pending, self._forest.evaluated
         evaluating = {job.node.id for job in running if not job.proposer}
         runnable = [node for node in pending if node.id not in evaluating and review.may_run(node.id)]
-        if not in_time or (limit is not None and begun + len(evaluating) >= limit):
+        if limit is not None and begun + len(evaluating) >= limit:
             runnable = [node for node in runnable if self._was_asked_for(node)]
+        elif not in_time:
+            runnable = [node for node in runnable if self._was_asked_for(node) or self._is_too_good_to_drop(node)]
         each = _GPU_JOBS if self._forest.trace.device.is_gpu else 1
         room = each * devices - sum(job.size for job in running if not job.is_paid)
         local = room > 0
@@ -104,6 +107,11 @@ class Scheduler:
     def _was_asked_for(self, node: Summary) -> bool:
         approved = self._forest.review.is_approved(node.id) and node.author != "tuner"
         return approved or node.author in ("user", "agent") or node.id in self._ordered
+
+    def _is_too_good_to_drop(self, node: Summary) -> bool:
+        """Nearly all of a target's gain comes from the playbook's first edit, and from fitting that."""
+        is_first = node.author == "playbook" and not self._forest.records[node.target].tries["playbook"]
+        return is_first or (node.author, node.title) == ("tuner", fitter.TITLE)
 
     def _has_room(self, proposer: Paid, running: Sequence[Job]) -> bool:
         return sum(job.proposer is proposer for job in running) < proposer.parallel
