@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 from kernelgrove.core.candidate import Setting
 from kernelgrove.core.types import Edit
@@ -34,15 +33,20 @@ class Fitter:
         self._asked.add(key)
         shards, known = max(1, min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS)), list(self._fitted)
 
-        def fit(shard: int) -> None:
+        def fit(shard: int) -> WorkerFailed | None:
             arguments = (recording, brief.device, parent.edit.recipe, known, shard, shards, _SECONDS)
-            with suppress(WorkerFailed):  # Its sites keep their defaults.
+            try:
                 self._fitted |= self._workers.run(f"{_JOBS}.fitting:fit", Fitted, *arguments, timeout=_LIMIT)
+            except WorkerFailed as failure:  # Its sites keep their defaults.
+                return failure
+            return None
 
         with ThreadPoolExecutor(shards) as pool:
-            list(pool.map(fit, range(shards)))
+            failures = list(filter(None, pool.map(fit, range(shards))))
         arguments = (recording, "triton", parent.edit.recipe, self._fitted)
         edit = self._workers.run(f"{_JOBS}.rewrite:rewrite_file", Edit | None, *arguments, timeout=_LIMIT)
         if edit is None or edit.candidate == parent.edit.candidate:
+            if failures:
+                raise WorkerFailed(failures[0].outcome, f"Fitting failed: {failures[0].reason}")
             return None
         return Edit(edit.candidate, "tuner", TITLE, _REASON, parent.edit.recipe)

@@ -1,17 +1,24 @@
 """Knobs that are chosen for each kernel call by timing it."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from playbook import Does, functions, recorded
-from samples import CPU
+from samples import CPU, GPU, edit, target
 from torch import nn
 
 from kernelgrove.core import recording
+from kernelgrove.core.candidate import Candidate
 from kernelgrove.profiling.roofline import measure_device
 from kernelgrove.profiling.timer import Sample
+from kernelgrove.profiling.workers import WorkerFailed
 from kernelgrove.search.playbook import fitting
+from kernelgrove.search.playbook.fitter import Fitter
 from kernelgrove.search.playbook.kernels import linear_cpu
+from kernelgrove.search.playbook.kernels.packed import packed
 from kernelgrove.search.playbook.rewrite import rewrite_file
 
 
@@ -58,6 +65,62 @@ def test_a_site_that_is_known_is_not_timed_again(tmp_path, best_method_depends_o
     file, _ = saved(tmp_path)
     first, second = fitting.fit(file, CPU, None, [], 0, 1, 60)
     assert list(fitting.fit(file, CPU, None, [first], 0, 1, 60)) == [second]
+
+
+def test_waiting_for_the_device_uses_up_no_time(tmp_path, best_method_depends_on_depth, monkeypatch):
+    now = [0]
+
+    @contextmanager
+    def after_a_profile(device):
+        now[0] += 30
+        yield
+
+    monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(fitting, "device_lock", after_a_profile)
+    assert {"method": 3} in fitting.fit(saved(tmp_path)[0], CPU, None, [], 0, 1, 30).values()
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The weights that Triton's `linear` is called with."""
+    from kernelgrove.search.playbook.kernels import linear
+
+    weights = []
+    monkeypatch.setattr(linear, "linear", lambda x, weight, *_, **__: (weights.append(weight), x)[1])
+    monkeypatch.setattr(fitting, "Replay", lambda step: step)
+    monkeypatch.setattr(fitting, "clock", lambda step, device: Sample(1))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 80 << 30))
+    return weights
+
+
+def test_merged_weights_are_timed_as_they_will_lie(tmp_path, as_on_a_gpu):
+    module = Does(lambda self, x: F.silu(self.a(x)) * self.b(x), a=nn.Linear(64, 64), b=nn.Linear(64, 64)).bfloat16()
+    recording.save(recorded(module, [torch.randn(48, 64).bfloat16()]), tmp_path / "target.pt")
+    assert fitting.fit(str(tmp_path / "target.pt"), GPU, None, [], 0, 1, 60)
+    assert as_on_a_gpu and all(packed(*parts).data_ptr() == parts[0].data_ptr() for parts in as_on_a_gpu)
+
+
+def test_fewer_workers_share_the_sites_if_their_tapes_would_fill_the_card(tmp_path, as_on_a_gpu, monkeypatch):
+    module = Does(lambda self, x: F.relu(self.b(F.gelu(self.a(x)).flip(0))), a=nn.Linear(64, 64), b=nn.Linear(64, 64))
+    recording.save(recorded(module.bfloat16(), [torch.randn(4096, 64).bfloat16()]), file := tmp_path / "target.pt")
+
+    def shares():
+        return [len(fitting.fit(str(file), GPU, None, [], shard, 2, 60)) for shard in range(2)]
+
+    assert shares() == [1, 1]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 12 << 20))
+    assert shares() == [2, 0]
+
+
+def test_fitting_that_gains_nothing_because_it_failed_says_why():
+    def run(job, *_, timeout):
+        if job.endswith(":fit"):
+            raise WorkerFailed("error", "An illegal access.")
+
+    parent = SimpleNamespace(edit=edit(Candidate(""), "playbook"))
+    with pytest.raises(WorkerFailed, match="Fitting failed: An illegal access"):
+        Fitter(SimpleNamespace(run=run))(SimpleNamespace(parent=parent, target=target("a"), siblings=(), device=GPU))
 
 
 @pytest.mark.gpu
