@@ -3,8 +3,9 @@
 import copy
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -56,8 +57,9 @@ def locked_unless_compiling(device: Device) -> Iterator[None]:
     """Holds a GPU's lock whenever kernels may run, so that others can time theirs during a long compilation."""
     from torch._dynamo.callback import CallbackTrigger, callback_handler
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    lock, is_held, benchmark = ExitStack(), False, benchmarker.benchmark_gpu
+    lock, is_held = ExitStack(), False
 
     def hold(wanted: bool) -> None:
         nonlocal is_held
@@ -68,16 +70,21 @@ def locked_unless_compiling(device: Device) -> Iterator[None]:
             lock.close()
         is_held = wanted
 
-    def benchmark_alone(*args: Any, **kwargs: Any) -> Any:
-        before = is_held
-        hold(True)
-        try:
-            return benchmark(*args, **kwargs)
-        finally:
-            hold(before)
+    def holding(wanted: bool, owner: Any, name: str) -> AbstractContextManager[Any]:
+        method = getattr(owner, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before = is_held
+            hold(wanted)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                hold(before)
+
+        return mock.patch.object(owner, name, call)
 
     def begin(event: Any) -> None:
-        if event.callback_trigger == CallbackTrigger.DYNAMO and not is_capturing():
+        if event.callback_trigger in (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD) and not is_capturing():
             hold(False)
 
     with lock, ExitStack() as undo:
@@ -85,8 +92,9 @@ def locked_unless_compiling(device: Device) -> Iterator[None]:
         undo.callback(
             callback_handler.remove_end_callback, callback_handler.register_end_callback(lambda _: hold(True))
         )
-        vars(benchmarker)["benchmark_gpu"] = benchmark_alone
-        undo.callback(vars(benchmarker).pop, "benchmark_gpu")
+        undo.enter_context(holding(True, benchmarker, "benchmark_gpu"))
+        # With max-autotune, each kernel's first launch compiles its variants one after another: minutes, for a model.
+        undo.enter_context(holding(False, CachingAutotuner, "coordinate_descent_tuning"))
         hold(True)
         yield
 

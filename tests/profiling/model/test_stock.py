@@ -66,6 +66,7 @@ def test_the_outermost_modules_that_a_workload_calls_are_compiled(run, count, co
 
 def test_a_gpu_is_locked_while_kernels_run_and_free_while_they_compile(monkeypatch):
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     holders, seen = [], {}
 
@@ -78,14 +79,25 @@ def test_a_gpu_is_locked_while_kernels_run_and_free_while_they_compile(monkeypat
     def backend(graph, inputs):
         benchmarker.benchmark_gpu(None)
         seen["compiling"] = len(holders)
-        return lambda *args: (seen.update(running=len(holders)), graph(*args))[1]
+
+        def run(*args):
+            object.__new__(CachingAutotuner).coordinate_descent_tuning(None)
+            seen["running"] = len(holders)
+            return graph(*args)
+
+        return run
+
+    def descend(*_):
+        benchmarker.benchmark_gpu(None)
+        seen["compiling variants"] = len(holders)
 
     monkeypatch.setattr(stock, "device_lock", lock)
+    monkeypatch.setattr(CachingAutotuner, "coordinate_descent_tuning", descend)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(type(benchmarker), "benchmark_gpu", lambda *_: seen.update(autotuning=len(holders)))
     with locked_unless_compiling(GPU):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-    assert (seen, holders) == ({"compiling": 0, "autotuning": 1, "running": 1}, [])
+    assert (seen, holders) == ({"compiling": 0, "compiling variants": 0, "autotuning": 1, "running": 1}, [])
 
 
 @pytest.mark.gpu
