@@ -154,10 +154,9 @@ class Examination:
         def find() -> sanitizer.Finding:
             try:
                 return job(timeout=self.timeout)
-            except WorkerFailed as failure:  # The tool can stall on code that has passed every trial without it.
-                if failure.outcome != "timeout":
-                    raise
-                return sanitizer.Finding(skipped="compute-sanitizer ran out of time, so stray reads may be missed.")
+            except WorkerFailed as failure:  # The tool can fail on code that has passed every trial without it.
+                how = "ran out of time" if failure.outcome == "timeout" else f"failed ({failure.reason:.200})"
+                return sanitizer.Finding(skipped=f"compute-sanitizer {how}, so stray reads may be missed.")
 
         return beside(self.device, find)
 

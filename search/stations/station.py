@@ -1,14 +1,14 @@
 """All that a run does on one device. A candidate and its baseline meet inside one call, so always on one card."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kernelgrove.core.candidate import Candidate
 from kernelgrove.core.errors import KernelgroveError
-from kernelgrove.core.types import Device, Evaluation, Result, Run, Trace
+from kernelgrove.core.types import Device, Evaluation, Result, Run, Target, Trace
 from kernelgrove.profiling.evaluate import Evaluator
 from kernelgrove.profiling.nsight import ncu
 from kernelgrove.profiling.nsight.profile import Profile
@@ -21,6 +21,27 @@ from kernelgrove.storage.store import Store
 
 _TRACE_SECONDS, _PROBE_SECONDS = 3600, 300
 _NO_MEMORY = re.compile("out of memory|_ALLOC_FAILED")
+
+
+class _Patient:
+    """An evaluation that runs out of the device's memory may have been crowded out, so it gets a second try alone."""
+
+    def __init__(self, evaluator: Evaluator, turns: Turns) -> None:
+        self._evaluator, self._turns = evaluator, turns
+
+    def evaluate(self, target: Target, candidate: Candidate, **how: bool) -> Evaluation:
+        return self._with_room(partial(self._evaluator.evaluate, target, candidate, **how))
+
+    def baseline(self, target: Target) -> Evaluation:
+        return self._with_room(partial(self._evaluator.baseline, target))
+
+    def _with_room(self, evaluate: Callable[[], Evaluation]) -> Evaluation:
+        for turn in (self._turns.shared, self._turns.alone):
+            with turn():
+                evaluation = evaluate()
+            if evaluation.right or not _NO_MEMORY.search(evaluation.reason):
+                break
+        return evaluation
 
 
 class Station:
@@ -52,19 +73,14 @@ class Station:
         self._trace = replace(trace, device=replace(trace.device, uuid=own.uuid))
         self._targets = {target.name: target for target in trace.targets}
         self._workers.use(trace.snapshot)
-        self._evaluator = Evaluator(self._workers, self._trace.device, self._run.settings.sandbox)
+        self._evaluator = _Patient(
+            Evaluator(self._workers, self._trace.device, self._run.settings.sandbox), self._turns
+        )
 
     def evaluate(self, target: str, candidate: Candidate | None, trusted: bool) -> Evaluation:
-        """One that runs out of the device's memory may have been crowded out, so it gets a second try alone."""
-        for turn in (self._turns.shared, self._turns.alone):
-            with turn():
-                if candidate is None:
-                    evaluation = self._evaluator.baseline(self._targets[target])
-                else:
-                    evaluation = self._evaluator.evaluate(self._targets[target], candidate, trusted=trusted)
-            if evaluation.right or not _NO_MEMORY.search(evaluation.reason):
-                break
-        return evaluation
+        if candidate is None:
+            return self._evaluator.baseline(self._targets[target])
+        return self._evaluator.evaluate(self._targets[target], candidate, trusted=trusted)
 
     def run(self, job: str, result: Any, timeout: float, *args: Any) -> Any:
         own = [self._trace.device if isinstance(arg, Device) else arg for arg in args]

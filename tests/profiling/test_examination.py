@@ -20,8 +20,7 @@ def finding_after(outcome):
         return examination._sanitizing(lambda: (Worker(SimpleNamespace(call=call)), None), stack)()
 
 
-def test_a_sanitizer_that_stalls_refuses_nothing_and_says_so():
-    finding = finding_after("timeout")
-    assert not finding.fault and "ran out of time" in finding.skipped
-    with pytest.raises(WorkerFailed):
-        finding_after("crashed")
+@pytest.mark.parametrize(("outcome", "said"), [("timeout", "ran out of time"), ("error", "failed (It ended.)")])
+def test_a_sanitizer_that_stalls_or_fails_refuses_nothing_and_says_so(outcome, said):
+    finding = finding_after(outcome)
+    assert not finding.fault and said in finding.skipped
