@@ -36,14 +36,14 @@ class _Rewriting(TorchFunctionMode):
 
     def __init__(self, rehearsal: Rehearsal | None, branches: bool) -> None:
         super().__init__()
-        self._rehearsal, self._branches = rehearsal, branches
+        self.rehearsal, self._branches = rehearsal, branches
         self._host = Scalars() if rehearsal is None else Tables(rehearsal)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # Whatever is read before this becomes a guard of the compiled code.
             return function(*args, **kwargs)
-        rehearsal = self._rehearsal
+        rehearsal = self.rehearsal
         if function is Tensor.__bool__ and rehearsal is not None and args[0].device == rehearsal.device:
             caller = sys._getframe(1)
             if self._branches or caller.f_globals.get("__name__") == MASKING:
@@ -64,7 +64,7 @@ def _unless_unmasked(is_tracing: Callable[..., bool], tally: Tally) -> Callable[
     rehearsal = tally.rehearsal
 
     def answer(tensor: Any = None) -> bool:
-        if not rehearsal.is_mine() or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not rehearsal.is_mine():
             return is_tracing(tensor)
         if tensor is None:
             return False

@@ -69,14 +69,11 @@ class WholeCall(StandIn):
     def _step(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.compiled is not None and not self._not_compiled(args, kwargs):
             return self._run_compiled(args, kwargs)
-        if self.tally.rehearsal is None or self._has_compiled_targets():  # A mode would have them compiled anew.
+        if self.tally.rehearsal is None:
             return self.original(*args, **kwargs)
         # A replay on the wrong side of a stranger's `if` might index out of bounds before its proof is read.
         with capturable(self.tally, branches=self._generate is not None):
             return self.original(*args, **kwargs)
-
-    def _has_compiled_targets(self) -> bool:
-        return any(target.forward is not target.plain_forward for p in self._parts.patches for target in p.usable)
 
     def _not_compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if self._generate is not None and holds_objects((args, kwargs)):

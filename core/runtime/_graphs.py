@@ -13,7 +13,7 @@ from ._capture import Capture
 from ._conditions import obstacle
 from ._facts import Survey, is_ordinary
 from ._patch import Patch
-from ._rehearsal import Rehearsal
+from ._rehearsal import ONLY_MOVED, Rehearsal
 from ._runtime import stand_ins
 from ._stand_in import StandIn
 from ._tally import Tally
@@ -26,7 +26,8 @@ _CHANGES_STATE = "the call changes its arguments or the model"
 _STALE = "the model has changed"
 _UNPROVEN = "the mask or other data is not like that of the captured call"
 
-_capturing = threading.Lock()  # CUDA allows one capture at a time.
+# CUDA allows one capture at a time, so all packages in a process share the lock.
+_capturing = vars(torch.cuda.graphs).setdefault("_one_capture_at_a_time", threading.RLock())
 
 
 @dataclass
@@ -117,14 +118,23 @@ class Graphs:
             return "some weights are not on the GPU"
         return obstacle(modules, allowed=(StandIn,))
 
+    def _held(self) -> list[torch.Tensor]:
+        return [tensor for module in self._model.modules() for tensor in tensors_in(vars(module))]
+
+    def _watch(self) -> None:
+        for stand_in in stand_ins(self._model):
+            if isinstance(stand_in, Patch):
+                stand_in.review()
+        differs = watch(Survey(self._model), everything=True)
+        # A kernel takes a number on the host by value, so the graph would keep the old one.
+        is_host_untouched = _untouched(_on_host(self._held()))
+        self._watcher = lambda: differs() or not is_host_untouched()
+
     def _run_and_capture(self, key: Hashable, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The caller's own call shows whether it is safe to run it again, which capturing does."""
         if has_changed(self._watcher):
-            for stand_in in stand_ins(self._model):
-                if isinstance(stand_in, Patch):
-                    stand_in.review()
-            self._watcher = watch(Survey(self._model), everything=True)
-        held = [tensor for module in self._model.modules() for tensor in tensors_in(vars(module))]
+            self._watch()
+        held = self._held()
         is_untouched = _untouched([*tensors_in((args, kwargs)), *held])
         before = _contents(args, kwargs)
         result = self._step(*args, **kwargs)
@@ -152,31 +162,36 @@ class _Graph:
     ) -> None:
         # A replay starts before the model is checked, so the memory that it reads must outlive the weights.
         self._held = [tensor.untyped_storage() for tensor in held if is_ordinary(tensor)]
+        inputs: dict[int, torch.Tensor] = {}
         with torch.inference_mode(False), torch.no_grad():  # Only ordinary tensors count their changes.
             args, kwargs = copied((args, kwargs))
-        inputs: dict[int, torch.Tensor] = {}
-        _signature((args, kwargs), inputs)
-        self._inputs, self._kwargs = list(inputs.values()), kwargs
+            _signature((args, kwargs), inputs)
+            self._inputs, self._kwargs = list(inputs.values()), kwargs
+            (device,) = _gpus(self._inputs)
+            self._twins = [(host, host.to(device)) for host in _on_host(self._inputs)]
         is_untouched = _untouched(self._inputs)
-        rehearsal = self._rehearsal = Rehearsal(self._inputs[0].device)
+        rehearsal = self._rehearsal = Rehearsal(device, self._twins)
+
+        def warm_up() -> None:
+            step(*args, **kwargs)
+            if rehearsal.unmoved:  # As in a compiled model, where nothing sees what becomes of it.
+                raise RuntimeError(ONLY_MOVED)
 
         def captured() -> tuple[Any, list[torch.Tensor]]:
             rehearsal.begin_capture()
             result, answers = step(*args, **kwargs), rehearsal.answers
             return result, [torch.stack(answers).all()] if len(answers) > 1 else answers
 
-        self._capture = Capture(self._inputs[0].device)
+        self._capture = Capture(device)
         with _capturing:
             tally.rehearsal = rehearsal
             try:
-                self._result, self._flags = self._capture.record(lambda: step(*args, **kwargs), captured)
+                self._result, self._flags = self._capture.record(warm_up, captured)
             finally:
                 tally.rehearsal = None
         if not is_untouched():
             raise RuntimeError(_CHANGES_STATE)
         copied(self._result)  # A result that cannot be copied is refused now, not in a later call.
-        if rehearsal.masks:
-            self._capture.replay()
         self._masks = [(mask, mask.clone()) for mask in rehearsal.masks.values()]
 
     def replay(
@@ -186,6 +201,8 @@ class _Graph:
         self._capture.take_turn()
         for own, given in zip(self._inputs, inputs, strict=True):
             own.copy_(given)
+        for host, twin in self._twins:
+            twin.copy_(host)
         self._capture.replay()
         result = copied(self._result)
         flags = [*self._flags, *((mask == rehearsed).all() for mask, rehearsed in self._masks)]
@@ -247,9 +264,15 @@ def _modes() -> Hashable:
 def _unfit(arguments: Any, inputs: list[torch.Tensor]) -> str | None:
     if holds_objects(arguments) or not all(map(is_ordinary, tensors_in(arguments))):
         return "an argument is an object, such as a cache, that the call may change"
-    if len({tensor.device for tensor in inputs}) != 1 or inputs[0].device.type != Capture.DEVICE:
-        return "the inputs are not all on one GPU"
-    return None
+    return None if len(_gpus(inputs)) == 1 else "the inputs are not on one GPU"
+
+
+def _gpus(tensors: list[torch.Tensor]) -> set[torch.device]:
+    return {tensor.device for tensor in tensors if tensor.device.type == Capture.DEVICE}
+
+
+def _on_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.device.type != Capture.DEVICE]
 
 
 def _untouched(tensors: list[torch.Tensor]) -> Callable[[], bool]:

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._rehearsal import Rehearsal
+from ._rehearsal import ONLY_MOVED, Rehearsal
 from ._values import tensors_in
 
 _MAKERS = (torch.tensor, torch.as_tensor)
 _MOVES = (Tensor.to, Tensor.type_as, Tensor.cuda)
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+_READ_NO_VALUES = ("__get__", "__len__", "dim", "size", "stride", "numel", "is_contiguous", "is_floating_point")
 
 
 class Scalars:
@@ -21,7 +22,9 @@ class Scalars:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
-            scalar = torch.full((), args[0], **kwargs)
+            # Unlike `full`, it takes a number beyond its dtype.
+            rounded: Any = function(args[0], dtype=kwargs.get("dtype"), device="cpu").tolist()
+            scalar = torch.full((), rounded, **kwargs)
             self._scalars[id(scalar)] = scalar
             return scalar
         if self.is_move(function, args, kwargs):
@@ -45,6 +48,11 @@ class Tables:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = tensors_in((args, kwargs))
+        self._rehearsal.keep(given)
+        if any(map(self._rehearsal.is_host_input, given)):
+            return self._on_input(function, args, kwargs, given)
+        if len({tensor.is_cpu for tensor in given}) > 1 and self._has_drawn():
+            raise RuntimeError("the host may give the GPU a random number")
         is_own = all(id(tensor) in self._made for tensor in given if tensor.is_cpu)
         self._is_closed &= is_own and kwargs.get("generator") is None and not _has_array(*args, *kwargs.values())
         result = self._without_copies(function, args, kwargs)
@@ -52,6 +60,17 @@ class Tables:
             self._is_closed = all(tensor.is_cpu for tensor in given)
             self._made |= {id(tensor): tensor for tensor in made}
         return result
+
+    def _on_input(self, function: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+        """An input on the host, such as a timestep, differs in each call. It may be viewed and moved, but not read."""
+        if self._rehearsal.is_host_input(given[0]) and (like := _destination(function, args, kwargs)) is not None:
+            return self._rehearsal.twin(given[0]).to(like, copy=True)
+        if len(given) == 1:
+            result = function(*args, **kwargs)
+            is_view = self._rehearsal.is_host_input(result) and result.dtype is given[0].dtype
+            if is_view or function.__name__ in _READ_NO_VALUES:
+                return result
+        raise RuntimeError(ONLY_MOVED)
 
     def _without_copies(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_list = function in _MAKERS and len(args) == 1 and _is_numbers(args[0])
@@ -64,8 +83,8 @@ class Tables:
             if any(new is not old for new, old in zip(parts, index, strict=True)):
                 return function(args[0], tuple(parts), *args[2:])
         if function in _MOVES and self._is_constant(args[0]) and not self._scalars.is_move(function, args, kwargs):
-            like = function(args[0].new_empty([0] * max(1, args[0].ndim)), *args[1:], **kwargs)
-            if not like.is_cpu and "memory_format" not in kwargs:
+            like = _destination(function, args, kwargs)
+            if like is not None:
                 return self._rehearsal.resident(args[0].to(like.dtype), like.device)
         return self._scalars.call(function, args, kwargs)
 
@@ -80,7 +99,18 @@ class Tables:
 
     def _is_settled(self) -> bool:
         """Whether the host has so far read nothing that may differ in the next call. A list may come from any of it."""
-        return self._is_closed and torch.equal(torch.get_rng_state(), self._random_state)
+        return self._is_closed and not self._has_drawn()
+
+    def _has_drawn(self) -> bool:
+        return not torch.equal(torch.get_rng_state(), self._random_state)
+
+
+def _destination(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """If the call is a plain copy to a device, an empty tensor like its result."""
+    if function not in _MOVES or "memory_format" in kwargs:
+        return None
+    like = function(args[0].new_empty(0), *args[1:], **kwargs)
+    return None if like.is_cpu else like
 
 
 def _has_array(*values: Any) -> bool:

@@ -7,13 +7,19 @@ the one that the rehearsed inputs gave.
 
 import threading
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
+from torch._C import _has_storage
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from ._patch import Patch
 from ._target import Target
+from ._values import tensors_in
+
+ONLY_MOVED = "an input on the host is not simply copied to the GPU"
 
 
 class _Decision(NamedTuple):
@@ -24,8 +30,13 @@ class _Decision(NamedTuple):
 
 
 class Rehearsal:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, twins: Iterable[tuple[torch.Tensor, torch.Tensor]] = ()) -> None:
+        """`twins` pairs each input on the host with its copy on the device."""
         self.device, self._thread = device, threading.get_ident()
+        self._twins = {host.untyped_storage(): twin for host, twin in twins}
+        self.unmoved = set(self._twins)
+        self._seen: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._borrowed: set[torch.UntypedStorage] = set()
         self._residents: list[tuple[torch.Tensor, torch.device, torch.Tensor]] = []
         self._decisions: deque[_Decision] = deque()
         self._is_capturing = False
@@ -63,6 +74,23 @@ class Rehearsal:
             self._uniform[place] = self._uniform.get(place, True) and is_uniform
         return self._uniform.get(place, False)
 
+    def keep(self, tensors: list[torch.Tensor]) -> None:
+        """Holds the memory that both calls read. A cache, as of DETR's positions, may drop it while the graph lives."""
+        for storage in (tensor.untyped_storage() for tensor in tensors if _has_storage(tensor)):
+            if not self._is_capturing:
+                self._seen.add(storage)
+            elif storage in self._seen:
+                self._borrowed.add(storage)
+
+    def is_host_input(self, value: Any) -> bool:
+        """Or a view of one."""
+        return isinstance(value, torch.Tensor) and _has_storage(value) and value.untyped_storage() in self._twins
+
+    def twin(self, host: torch.Tensor) -> torch.Tensor:
+        """The same view of the input's copy on the device, which is filled before each replay."""
+        self.unmoved.discard(storage := host.untyped_storage())
+        return self._twins[storage].as_strided(host.shape, host.stride(), host.storage_offset())
+
     def resident(self, host: torch.Tensor, device: torch.device) -> torch.Tensor:
         """`host.to(device)`. The capture, which cannot copy from the host, reads what the eager call has copied."""
         host = host.clone()  # Dense, as its copy will be.
@@ -93,9 +121,15 @@ class Rehearsal:
                 self.masks |= {id(mask): mask for mask in masks.values()}
                 args, kwargs = bare_args, bare_kwargs
         self.count(choice)
-        if isinstance(choice, Target):
+        if not isinstance(choice, Target):
+            return patch.original(*args, **kwargs)
+        if choice.forward is choice.plain_forward or not hasattr(_get_current_function_mode(), "rehearsal"):
             return choice.forward(patch.module, *args, **kwargs)
-        return patch.original(*args, **kwargs)
+        with _pop_mode_temporarily():  # Under the capture's mode, it would be compiled anew.
+            self.keep(tensors := tensors_in((args, kwargs)))
+            if any(map(self.is_host_input, tensors)):
+                raise RuntimeError(ONLY_MOVED)
+            return choice.forward(patch.module, *args, **kwargs)
 
     def _confirm(self, patch: Patch, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | str:
         if reason := target.check(args, kwargs):

@@ -36,8 +36,9 @@ def install(
     if targets and not found:
         kinds = " or ".join(dict.fromkeys(target.kind for target in targets))
         tally.warn(f"no kernel was applied, because the model has no {kinds} like the one that was verified")
-    if finish and all(isinstance(stand_in, Patch) for stand_in in _own_stand_ins(model)):
-        vars(model)["forward"] = finish(model, tally)
+    for whole in _wholes(model):
+        if finish and all(isinstance(stand_in, Patch) for stand_in in _own_stand_ins(whole)):
+            vars(whole)["forward"] = finish(whole, tally)
     for stand_in in stand_ins(model):
         stand_in.refresh()
 
@@ -77,6 +78,13 @@ def _own_stand_ins(module: nn.Module) -> Iterator[StandIn]:
     while isinstance(forward, StandIn) and forward.module is module:
         yield forward
         forward = forward.previous
+
+
+def _wholes(model: nn.Module) -> list[nn.Module]:
+    """The model, or its parts if it only holds them, as a `ModuleDict` does for a pipeline."""
+    if type(model).forward is not nn.Module.forward or "forward" in vars(model):
+        return [model]
+    return [whole for child in model.children() for whole in _wholes(child)]
 
 
 def _places(model: nn.Module, targets: Sequence[Target]) -> dict[str, list[Target]]:

@@ -27,7 +27,8 @@ class RecordedOperators(TorchDispatchMode):
         return result
 
     def record(self, warm_up, step):
-        warm_up()
+        with torch.random.fork_rng([]):
+            warm_up()
         run = JITFunction.run
 
         def launch(*args, **kwargs):

@@ -1,6 +1,7 @@
 """The meta device stands in for a GPU, since it shows the same copies from the host."""
 
 import itertools
+import weakref
 from unittest import mock
 
 import pytest
@@ -97,3 +98,27 @@ def test_a_kept_tensor_is_found_by_its_values_and_survives_a_write_to_its_copy()
     for values in ([1, 2], [3, 4], [1, 2], [1.0, 2.0]):
         torch.testing.assert_close(copy := rehearsal.resident(torch.tensor(values), cpu), torch.tensor(values))
         copy.zero_()
+
+
+def test_memory_that_a_cache_drops_after_the_capture_stays_with_the_graph():
+    tally, cache, passing = Tally(), {}, []
+    tally.rehearsal = Rehearsal(torch.device("meta"))
+
+    def call():
+        if not cache:
+            cache["positions"] = torch.arange(4, device="meta")
+        passing.append(weakref.ref((doubled := cache["positions"][1:] * 2).untyped_storage()))
+        return doubled + 1
+
+    for _ in range(2):
+        with capturable(tally):
+            call()
+        tally.rehearsal.begin_capture()
+    kept = weakref.ref(cache.pop("positions").untyped_storage())
+    assert kept() is not None
+    assert [storage() for storage in passing] == [None, None]
+
+
+def test_a_number_beyond_its_dtype_becomes_infinite_as_in_an_eager_call():
+    with capturable(Tally()):
+        assert torch.tensor(-1e39).isneginf()

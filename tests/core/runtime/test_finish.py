@@ -1,9 +1,11 @@
 import copy
+import sys
 
 import export_models as models
 import export_samples as samples
 import pytest
 import torch
+from recorded_graphs import RecordedOperators
 
 from kernelgrove.core.types import Finish
 
@@ -100,3 +102,12 @@ def test_a_stock_export_compiles_generation_over_a_static_cache_and_leaves_no_tr
     assert any(type(value).__name__ == "DynamicCache" for value in asked.values())
     fast.remove(model)
     assert vars(model).keys() == vars(plain).keys()
+
+
+def test_a_graph_around_compiled_targets_keeps_what_it_reads_and_compiles_nothing_anew(tmp_path, graphs):
+    fast, model, plain = blocks(tmp_path, Finish("targets", graph=True))
+    sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+    agree(model, plain, calls=4)
+    assert (fast.stats(model)["whole_calls"]["replayed"], fast.stats(model)["served"], len(graphs)) == (2, 8, 2)
+    (graph,) = model.forward._graphs._graphs.values()
+    assert model.norm.weight.untyped_storage() in graph._rehearsal._borrowed

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from other_device import RecordedElsewhere, other_device
 from torch import nn
 
 from kernelgrove.core.candidate import Candidate
@@ -289,3 +290,70 @@ def test_torchs_attention_takes_its_fused_path_under_the_graph_too(on):
     with mock.patch("torch.nn.functional.multi_head_attention_forward", wraps=F.multi_head_attention_forward) as slow:
         agree(model, plain, on.randn)
     assert not slow.called
+
+
+class Timed(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.scale = step, torch.tensor(2.0)
+
+    def forward(self, x, time):
+        return self.step(x, time) * self.scale
+
+
+@pytest.fixture
+def away(on):
+    """For what tells the host from the device."""
+    fast = on.package()
+    if on.device == "cuda":
+        yield fast, "cuda"
+    else:
+        sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedElsewhere
+        with other_device() as device:
+            yield fast, device
+
+
+@pytest.mark.parametrize(
+    ("step", "replayed"),
+    [
+        (lambda x, time: x * time[None].to(x.device) + time.expand(len(x)).type_as(x) + time.dim(), 3),
+        (lambda x, time: x * time, None),
+        (lambda x, time: x * time.to(x.device) + int(time), None),
+        (lambda x, time: x * time.to(x.device) + (time + 1).to(x.device), None),
+        (lambda x, time: x * time.to(x.device) + torch.rand(()), None),
+    ],
+    ids=["copied", "by value", "read", "computed with", "random"],
+)
+def test_a_timestep_on_the_host_replays_if_it_is_only_copied(away, step, replayed):
+    fast, device = away
+    x = torch.randn(3).to(device)
+
+    def steps(model):
+        torch.manual_seed(0)
+        return [model(x, time).cpu() for time in torch.arange(5)]
+
+    torch.testing.assert_close(steps(model := fast.apply(Timed(step).eval())), steps(Timed(step)))
+    assert fast.stats(model)["whole_calls"].get("replayed") == replayed
+
+
+def test_a_write_to_a_number_that_the_model_holds_on_the_host_shows_in_the_next_call(away):
+    fast, device = away
+    model, x = fast.apply(Timed(torch.add).eval()), torch.ones(3).to(device)
+    for scale in (2, 3):
+        model.scale.fill_(scale)
+        assert [model(x, x).cpu().tolist() for _ in range(4)] == [[2 * scale] * 3] * 4
+    assert fast.stats(model)["whole_calls"]["replayed"] == 3
+
+
+def test_packages_take_turns_to_capture(on):
+    first, second = (sys.modules[f"{on.package().__name__}._graphs"] for _ in range(2))
+    assert first is not second
+    assert first._capturing is second._capturing
+
+
+def test_each_part_of_a_model_without_a_forward_gets_graphs(on):
+    fast = on.package()
+    plain = nn.ModuleDict({"encoder": nn.Linear(16, 16), "others": nn.ModuleList([nn.Tanh()])}).to(on.device).eval()
+    model = fast.apply(fast.apply(copy.deepcopy(plain)))
+    agree(lambda x: model.others[0](model.encoder(x)), lambda x: plain.others[0](plain.encoder(x)), on.randn)
+    assert fast.stats(model)["whole_calls"] == {"not captured yet": 2, "captured": 2, "replayed": 2}
