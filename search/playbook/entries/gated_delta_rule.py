@@ -1,5 +1,7 @@
 """The loop over chunks or tokens becomes one walk, whose state stays on the chip, with the norms of q and k in it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -31,7 +33,7 @@ def reference(
     state = value.new_zeros(batch, heads, depth, width) if state is None else state
     out = torch.empty_like(value)
     for t in range(length):
-        state = state * decay[:, t, :, None, None].exp()
+        state = state * decay[:, t].reshape(batch, heads, -1, 1).exp()
         delta = (value[:, t] - (state * key[:, t, ..., None]).sum(-2)) * beta[:, t, :, None]
         state = state + key[:, t, ..., None] * delta[..., None, :]
         out[:, t] = (state * query[:, t, ..., None]).sum(-2)
@@ -57,6 +59,7 @@ _RULE = Computation(
     small={"l": 7, "b": 2, "k": 5, "v": 3},
     reference=reference,
 )  # fmt: skip
+_BY_CHANNEL = replace(_RULE, inputs={**_RULE.inputs, "decay": replace(_RULE.inputs["decay"], layouts="blhk bhlk")})
 
 
 def rewrite(tape: Tape, language: Language) -> None:
@@ -65,7 +68,8 @@ def rewrite(tape: Tape, language: Language) -> None:
         small = sorted(constant for constant in step.target.constants if 0 < constant < 0.01)
         # `F.normalize` bounds the norm from below, which is as good as adding the square of its epsilon.
         epsilons = [None, *small, *(eps**2 for eps in small)]
-        match = identify(tape, step, _RULE, [{"scaled": on, "eps": eps} for on in (True, False) for eps in epsilons])
+        variants = [{"scaled": on, "eps": eps} for on in (True, False) for eps in epsilons]
+        match = identify(tape, step, _RULE, variants) or identify(tape, step, _BY_CHANNEL, variants)
         if not (match and fits_kernel(*match.inputs.values())):
             continue
         values, depth = graph.value(match.inputs["value"]), graph.value(match.inputs["key"]).shape[-1]

@@ -24,16 +24,18 @@ def apply_rule(
     (batch, length, count, width), (groups, depth) = value.shape, key.shape[2:]
     keys, states = (batch, length, groups, depth), (batch, count, depth, width)
     check_shapes(query=(query, keys), key=(key, keys), state=(state, states))
-    check_shapes(decay=(decay, value.shape[:3]), beta=(beta, value.shape[:3]))
+    by_channel, scalars = decay.ndim == 4, (batch, length, count)
+    check_shapes(decay=(decay, (*scalars, depth) if by_channel else scalars), beta=(beta, scalars))
     if not groups or count % groups:
         raise ValueError(f"{count} value heads cannot share {groups} key heads.")
     out, last = value.new_empty(value.shape), value.new_empty(states, dtype=torch.float32)
     if SHAPES_ONLY.get() or not last.numel():
         return out, last
     fields: list[Any] = []
-    for tensor in (*(head if head.stride(3) == 1 else head.contiguous() for head in heads), *gates):
-        fields += (tensor, *tensor.stride()[:3])
+    for tensor in (*heads, *gates):
+        dense = tensor if tensor.ndim == 3 or tensor.stride(3) == 1 else tensor.contiguous()
+        fields += (dense, *dense.stride()[:3])
     sizes = (batch, length, count, count // groups, depth, width)
     first = state if state is None else state.contiguous()
-    kernel(*fields, first, out, last, *sizes, float(scale), eps is not None, float(eps or 0), **knobs)
+    kernel(*fields, first, out, last, *sizes, float(scale), eps is not None, float(eps or 0), by_channel, **knobs)
     return out, last

@@ -16,8 +16,7 @@ def delta_tokens_kernel(
     query, query_b, query_t, query_h, key, key_b, key_t, key_h, value, value_b, value_t, value_h,
     decay, decay_b, decay_t, decay_h, beta, beta_b, beta_t, beta_h, first, out, last, length, heads,
     SHARING: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, scale, NORMALIZE: tl.constexpr, eps,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    BY_CHANNEL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One warp holds some columns of one head's state, so its sums need no shared memory."""
     take_turn(EARLY)
@@ -39,7 +38,10 @@ def delta_tokens_kernel(
         if NORMALIZE:
             q *= tl.rsqrt(tl.sum(q * q, 0, keep_dims=True) + eps)
             k *= tl.rsqrt(tl.sum(k * k, 0, keep_dims=True) + eps)
-        state *= tl.exp(tl.load(decay).to(tl.float32))
+        if BY_CHANNEL:
+            state *= tl.exp(load_floats(decay + d, d < DEPTH))
+        else:
+            state *= tl.exp(tl.load(decay).to(tl.float32))
         missing = load_floats(value + column, column < WIDTH) - tl.sum(state * k, 0, keep_dims=True)
         state += k * (missing * tl.load(beta).to(tl.float32))
         tl.store(out + column, tl.sum(state * q, 0, keep_dims=True) * scale, mask=column < WIDTH)

@@ -131,9 +131,9 @@ def _is_aligned(tensor: Tensor, *steps: int) -> bool:
 
 def _kernel(*arguments: Any, chunk: int, columns: int, warps: int, stages: int) -> None:
     queries_and_keys, values, gates = arguments[:8], arguments[8:12], arguments[12:20]
-    first, out, last, batch, length, heads, sharing, depth, width, scale, normalize, eps = arguments[20:]
+    first, out, last, batch, length, heads, sharing, depth, width, scale, normalize, eps, by_channel = arguments[20:]
     # Tensor cores would cost float32 its precision, and float16 would overflow where the model's float32 does not.
-    if length <= _FEW_TOKENS or any(tensor.dtype != torch.bfloat16 for tensor in arguments[:12:4]):
+    if by_channel or length <= _FEW_TOKENS or any(tensor.dtype != torch.bfloat16 for tensor in arguments[:12:4]):
         token_by_token(*arguments)
         return
     rows = max(16, power_of_two(depth))
@@ -176,9 +176,10 @@ def gated_delta_rule(
     """With S = exp(decay) S, then S += k (beta (v - k S)), the result is scale q S, token by token.
 
     query and key are [batch, tokens, key heads, depth], value [batch, tokens, heads, width], and decay and beta
-    [batch, tokens, heads]. With `eps`, q and k are first divided by sqrt(their squares + eps). Also returns the last
-    S, [batch, heads, depth, width]. bfloat16 takes two launches with all products on tensor cores. Other dtypes,
-    and a few tokens, take one launch that goes token by token. The depth is at most 256.
+    [batch, tokens, heads]. A decay may also have a value for each row of S, as a last dimension. With `eps`, q and k
+    are first divided by sqrt(their squares + eps). Also returns the last S, [batch, heads, depth, width].
+    bfloat16 takes two launches with all products on tensor cores. Other dtypes, a few tokens, and a decay for each
+    row take one launch that goes token by token. The depth is at most 256.
     """
     knobs = {"chunk": chunk, "columns": columns, "warps": warps, "stages": stages}
     return apply_rule(_kernel, (query, key, value), (decay, beta), state, scale, eps, **knobs)

@@ -9,13 +9,14 @@ struct Arguments {
     double scale;
     Int normalize;
     double eps;
+    Int by_channel;
 };
 
 constexpr int VECTORS = 2;
 constexpr Int STRIP = VECTORS * LANES, TOKENS = 16;
 
 struct Run {
-    float *queries, *keys, *values, *decays, *strengths;
+    float *queries, *keys, *decays, *decayed_keys, *values, *strengths;
     Int tokens, stride;
 };
 
@@ -23,20 +24,20 @@ struct Run {
 static void walk(const Run& run, float* values, float* state, Int depth) {
     Vec known[VECTORS] = {};
     for (Int i = 0; i < depth; i++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) known[v] += run.keys[i] * load(state + i * STRIP + v * LANES);
+        UNROLL for (int v = 0; v < VECTORS; v++) known[v] += run.decayed_keys[i] * load(state + i * STRIP + v * LANES);
     }
     for (Int t = 0; t < run.tokens; t++, values += run.stride) {
-        const float *query = run.queries + t * depth, *key = run.keys + t * depth, decay = run.decays[t];
-        const float* next = t + 1 < run.tokens ? key + depth : key;
+        const float *query = run.queries + t * depth, *key = run.keys + t * depth, *decay = run.decays + t * depth;
+        const float* next = run.decayed_keys + lesser(t + 1, run.tokens - 1) * depth;
         Vec delta[VECTORS], result[VECTORS] = {};
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            delta[v] = (load(values + v * LANES) - decay * known[v]) * run.strengths[t];
+            delta[v] = (load(values + v * LANES) - known[v]) * run.strengths[t];
             known[v] = Vec{};
         }
         _Pragma("GCC unroll 4") for (Int i = 0; i < depth; i++) {
-            const Vec k = splat(key[i]), q = splat(query[i]), n = splat(next[i]);
+            const Vec k = splat(key[i]), q = splat(query[i]), n = splat(next[i]), kept = splat(decay[i]);
             UNROLL for (int v = 0; v < VECTORS; v++) {
-                const Vec s = load(state + i * STRIP + v * LANES) * decay + k * delta[v];
+                const Vec s = load(state + i * STRIP + v * LANES) * kept + k * delta[v];
                 store(state + i * STRIP + v * LANES, s);
                 result[v] += q * s;
                 known[v] += n * s;
@@ -52,15 +53,26 @@ static void read_head(const Arguments& a, float* to, const Rows& from, Index ind
     for_vectors(a.depth, [=](Int i, Int n) { store(to + i, load(x + i, n) * scale, n); });
 }
 
+static void read_decay(const Arguments& a, const Run& run, Int t, Index index) {
+    float *to = run.decays + t * a.depth, *decayed = run.decayed_keys + t * a.depth;
+    const float *from = a.decay.read(a.decay.at(index), a.by_channel ? a.depth : 1, to), *key = run.keys + t * a.depth;
+    const Vec shared = splat(__builtin_expf(*from));
+    for_vectors(a.depth, [&](Int i, Int n) {
+        const Vec kept = a.by_channel ? exp2_bounded(at_most(load(from + i, n) * LOG2E, splat(128))) : shared;
+        store(to + i, kept, n);
+        store(decayed + i, kept * load(key + i, n), n);
+    });
+}
+
 extern "C" bool run(const Arguments* arguments) {
     const Arguments a = *arguments;
     const Int depth = a.depth, width = a.width, lines = a.batch * a.heads, strips = ceil_div(width, STRIP);
     const Int parts = lesser(strips, ceil_div(a.threads, lines)), stride = ceil_div(strips, parts) * STRIP;
-    const Int floats = depth * stride + TOKENS * (2 * depth + stride + 2);
+    const Int floats = depth * stride + TOKENS * (4 * depth + stride + 1);
     return parallel(a.threads, lines * a.length * depth * width, floats, [&](Worker worker) {
         float* state = worker.take(depth * stride);
-        Run run = {worker.take(TOKENS * depth), worker.take(TOKENS * depth), worker.take(TOKENS * stride),
-                   worker.take(TOKENS), worker.take(TOKENS), 0, stride};
+        Run run = {worker.take(TOKENS * depth), worker.take(TOKENS * depth), worker.take(TOKENS * depth),
+                   worker.take(TOKENS * depth), worker.take(TOKENS * stride), worker.take(TOKENS), 0, stride};
         for (Int task = worker.begin(lines * parts); task < worker.end(lines * parts); task++) {
             const Int line = task / parts, row = line / a.heads, head = line % a.heads;
             const Int start = task % parts * stride, count = lesser(stride, width - start);
@@ -86,7 +98,7 @@ extern "C" bool run(const Arguments* arguments) {
                     read_head(a, run.keys + t * depth, a.key, shared, 1);
                     float* values = run.values + t * stride;
                     memmove(values, a.value.read(a.value.at(own) + start, count, values), count * sizeof(float));
-                    run.decays[t] = __builtin_expf(*a.decay.read(a.decay.at(own), 1, run.decays + t));
+                    read_decay(a, run, t, own);
                     run.strengths[t] = *a.beta.read(a.beta.at(own), 1, run.strengths + t);
                 }
                 for (Int c = 0; c < count; c += STRIP) walk(run, run.values + c, state + c * depth, depth);

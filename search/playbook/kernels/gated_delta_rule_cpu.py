@@ -23,7 +23,8 @@ def gated_delta_rule(
     """With S = exp(decay) S, then S += k (beta (v - k S)), the result is scale q S, token by token.
 
     query and key are [batch, tokens, key heads, depth], value [batch, tokens, heads, width], and decay and beta
-    [batch, tokens, heads]. With `eps`, q and k are first divided by sqrt(their squares + eps). Also returns the last
-    S, [batch, heads, depth, width]. Each token takes one pass over a state that stays in the first-level cache.
+    [batch, tokens, heads]. A decay may also have a value for each row of S, as a last dimension. With `eps`, q and k
+    are first divided by sqrt(their squares + eps). Also returns the last S, [batch, heads, depth, width].
+    Each token takes one pass over a state that stays in the first-level cache.
     """
     return apply_rule(_kernel, (query, key, value), (decay, beta), state, scale, eps)

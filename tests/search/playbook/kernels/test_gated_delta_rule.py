@@ -31,6 +31,14 @@ def test_shared_key_heads_and_an_earlier_state_follow_the_recurrence(launch, len
     assert_follows_the_recurrence(results, exactly(reference, *arguments, True, 1e-6), ERRORS[dtype])
 
 
+@pytest.mark.parametrize(("dtype", "steepness"), [(torch.float32, 0.2), (torch.bfloat16, 0.2), (torch.float32, 500)])
+def test_each_row_of_the_state_may_have_its_own_decay(launch, dtype, steepness):
+    *heads, _, beta, state = operands(1, 19, dtype)
+    arguments = (*heads, -steepness * torch.rand(1, 20, 19, 2).movedim(1, 3), beta, state)
+    results = launch(NAME, *arguments, 1.0, 1e-6)
+    assert_follows_the_recurrence(results, exactly(reference, *arguments, False, 1e-6), ERRORS[dtype])
+
+
 def test_keys_that_are_nearly_the_same_do_not_cancel(launch):
     *heads, decay, beta, _ = operands(1, 64, torch.bfloat16, centre=30)
     arguments = (*heads, decay * 0, beta * 0 + 0.99, None)
