@@ -1,5 +1,7 @@
 """Lets targets lay out a module's weights, and puts the weights back as they were."""
 
+import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 from ._facts import is_ordinary, layout
-from ._saving import as_before, pin
+from ._saving import as_before, hand_over, held_slice, pin
 from ._target import Target
 
 _HOOK = "moved weight "
@@ -18,6 +20,7 @@ _SHARED = (
     "{} shares its memory with another tensor or process, and so cannot be laid out anew:"
     " delete any state dict, or result that needs a gradient, from before apply()"
 )
+_TORN = "{} got its old strides back, so a tensor or process that shared its memory no longer follows it"
 
 
 class _Move(NamedTuple):
@@ -54,7 +57,10 @@ class Weights:
 
     def watching(self, watcher: Callable[[], bool | None]) -> Callable[[], bool | None]:
         """A watcher that is also true once a weight that could not be moved can be."""
-        return (lambda: watcher() or self._is_released()) if self._awaited else watcher
+        if not self._awaited:
+            return watcher
+        tests = [test for name, test in self._sharing().items() if name in self._awaited]
+        return lambda: watcher() or not all(test() for test in tests)
 
     def arrange(self, targets: Sequence[Target]) -> dict[str, str]:
         """Runs each `prepare`, unless nothing has moved since. Gives the targets that cannot be used, with reasons."""
@@ -82,17 +88,25 @@ class Weights:
         return self._refusals
 
     def restore(self, only_strides: bool = False) -> bool:
-        """Gives each moved weight its own storage and its old strides. Says whether there was one."""
-        count = len(self._moves)
+        """Gives each moved weight its own storage and its old strides. Says whether there was one.
+
+        A merged weight stays, and saves as before, if its memory is shared with other than a state dict.
+        """
+        count, done = len(self._moves), dict[int, bool]()
+        shared = self._shared(trusting=False) if count else set()
         with self._editing():
             for name, weight, move in list(self._moved()):
                 if not only_strides or move.own_strides != move.given_strides:
-                    own = torch.empty_strided(move.shape, move.own_strides, dtype=weight.dtype, device=weight.device)
-                    weight.data = own.copy_(weight)
-                    del self._moves[name]
+                    if id(weight) not in done:
+                        done[id(weight)] = _move_back(name, weight, move, name in shared)
+                    if done[id(weight)]:
+                        del self._moves[name]
+        left = [(self._module.get_submodule(name.rpartition(".")[0]), name) for name, _, _ in self._moved()]
+        kept = {(module, _HOOK + name.rpartition(".")[2]) for module, name in left}
         for module in () if only_strides else self._module.modules():
             for key in [key for key in module._state_dict_hooks if str(key).startswith(_HOOK)]:
-                del module._state_dict_hooks[key]
+                if (module, key) not in kept:
+                    del module._state_dict_hooks[key]
         return len(self._moves) < count
 
     def _prepare(self, target: Target) -> None:
@@ -123,17 +137,21 @@ class Weights:
                     hooks: Any = self._module.get_submodule(path)._state_dict_hooks
                     hooks[_HOOK + own_name] = partial(as_before, own_name, before[name][1], weight.stride())
 
-    def _shared(self) -> set[str]:
-        """The weights whose storage has a user beyond this module's weights and its one Python object."""
+    def _shared(self, trusting: bool = True) -> set[str]:
+        return {name for name, is_shared in self._sharing(trusting).items() if is_shared()}
+
+    def _sharing(self, trusting: bool = True) -> dict[str, Callable[[], bool]]:
+        """For each weight, a quick test of whether it is shared. `trusting` counts no users of a `_placed` one."""
         weights = self._weights()
         own = Counter(weight.untyped_storage()._cdata for weight in {id(w): w for w in weights.values()}.values())
-        storages = {name: weight.untyped_storage() for name, weight in weights.items()}
-        return {
-            name
-            for name, storage in storages.items()
-            if self._placed.get(name) != weights[name].data_ptr()
-            and (torch._C._storage_Use_Count(storage._cdata) > own[storage._cdata] + 1 or _is_mapped(storage))
-        }
+        tests: dict[str, Callable[[], bool]] = {}
+        for name, weight in weights.items():
+            is_trusted = trusting and self._placed.get(name) == weight.data_ptr()
+            users = None if is_trusted else own[weight.untyped_storage()._cdata]
+            tests[name] = partial(
+                _is_shared, weakref.ref(weight.untyped_storage()), users, weight.data_ptr(), weight.nbytes
+            )
+        return tests
 
     def _is_released(self) -> bool:
         return bool(self._awaited) and not self._awaited <= self._shared()
@@ -156,6 +174,30 @@ class Weights:
         """A call under `inference_mode` must not leave the model with weights that can no longer be trained."""
         with torch.inference_mode(any(weight.is_inference() for weight in self._weights().values())), torch.no_grad():
             yield
+
+
+def _is_shared(reference: Callable[[], Any], own_users: int | None, address: int, size: int) -> bool:
+    """Whether a weight's storage has a user beyond the module's weights and its one Python object.
+
+    The weight itself is not referred to, since `torch.utils.swap_tensors` refuses one that has a weak reference.
+    """
+    storage = reference()
+    has_others = own_users is not None and torch._C._storage_Use_Count(storage._cdata) > own_users + 1
+    return has_others or _is_mapped(storage) or held_slice(storage, address, size) is not None
+
+
+def _move_back(name: str, weight: torch.Tensor, move: _Move, is_shared: bool) -> bool:
+    """False if it stays."""
+    if not _is_mapped(weight.untyped_storage()) and hand_over(weight, move.own_strides):
+        return True
+    if is_shared and move.own_strides == move.given_strides:
+        return False
+    if is_shared:
+        warnings.warn(f"{__package__}: {_TORN.format(name)}", RuntimeWarning, stacklevel=2)
+    if not hand_over(weight, move.own_strides):
+        own = torch.empty_strided(move.shape, move.own_strides, dtype=weight.dtype, device=weight.device)
+        weight.data = own.copy_(weight)
+    return True
 
 
 def _is_mapped(storage: torch.UntypedStorage) -> bool:

@@ -1,4 +1,6 @@
 import copy
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import export_samples as samples
 import pytest
@@ -171,3 +173,51 @@ def test_weights_stay_in_memory_that_another_tensor_shares_until_that_is_gone(al
 def test_weights_that_processes_share_stay_shared(tmp_path):
     plain, _, fast = twins(network(), tmp_path)
     assert all(weight.is_shared() for weight in fast.apply(plain.share_memory()).parameters())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda fast, model: fast.remove(model),
+        lambda fast, model: (fast.remove(model), fast.apply(model)),
+        lambda fast, model: (model.train()(X), model.eval()(X)),
+        lambda fast, model: model.share_memory(),
+        lambda fast, model: (model.share_memory(), fast.remove(model)),
+        lambda fast, model: (setattr(model[0], "bias", nn.Parameter(model[0].bias.clone())), model(X)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fast_")
+def test_a_kept_state_dict_still_follows_after_what_would_move_the_weights(event, tmp_path):
+    plain, patched, fast = twins(network(), tmp_path)
+    states = [dict(model.state_dict()) for model in (plain, patched)]
+    event(SimpleNamespace(remove=id, apply=id), plain)
+    event(fast, patched)
+    for model, state in zip((plain, patched), states, strict=True):
+        torch._foreach_add_(list(model.parameters()), 1)
+        torch._foreach_mul_(list(state.values()), 0.5)
+    torch.testing.assert_close(states[1], states[0], rtol=0, atol=0)
+    torch.testing.assert_close(patched(X), plain(X))
+    assert patched[1].bias.is_shared() == plain[1].bias.is_shared()
+
+
+@torch.no_grad()
+def test_remove_leaves_a_merged_weight_with_its_alias_and_warns_of_one_that_must_move(tmp_path):
+    _, patched, fast = twins(network(), tmp_path)
+    bias, _filters = patched[0].bias.data, patched[1].weight.data
+    with pytest.warns(RuntimeWarning, match="1.weight got its old strides"):
+        fast.remove(patched)
+    bias.zero_()
+    assert not patched[0].bias.any()
+    assert patched[1].weight.is_contiguous()
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:fast_")
+def test_calls_do_not_search_the_module_while_a_weight_is_shared(tmp_path, monkeypatch):
+    plain, _, fast = twins(network(), tmp_path)
+    _state = plain.state_dict()
+    fast.apply(plain)(X)
+    monkeypatch.setattr(nn.Module, "named_buffers", searched := Mock(return_value=[]))
+    plain(X)
+    searched.assert_not_called()
