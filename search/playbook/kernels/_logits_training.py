@@ -18,7 +18,7 @@ from torch.autograd import Function
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._loss_training import Kernels, LinearCrossEntropy, Sweep
-from ._training import as_autocast, autocast_dtype
+from ._training import as_autocast, as_matrix, autocast_dtype
 
 _RESHAPES = (Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.contiguous, torch.reshape, torch.flatten)
 _PLAIN_FACTS = frozenset({
@@ -26,6 +26,8 @@ _PLAIN_FACTS = frozenset({
     "is_floating_point", "is_complex", "is_sparse", "is_nested", "requires_grad", "grad_fn", "is_leaf", "__hash__",
 })  # fmt: skip
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
+_CHANGED = "The logits were first read after the head's input or weights had changed in place."
+_SUMMING = 1e-5  # Of the largest logit. A copy of the weight may be summed in another order.
 _heads: set["weakref.ref[_Head]"] = set()
 
 
@@ -36,6 +38,7 @@ class _Head:
         self.operands, self.kernels = operands, kernels
         self._versions = [None if tensor is None else tensor._version for tensor in operands]
         self._values = operands
+        self._witness = self._mean_logits()
         self.forms: weakref.WeakSet[_Form] = weakref.WeakSet()
         self.is_real = self.is_fused = False
 
@@ -43,11 +46,21 @@ class _Head:
         """Whether the operands still stand for the logits."""
         return not self.is_real and self._values is self.operands
 
-    def check(self) -> None:
+    def is_unchanged(self) -> Tensor:
+        """Whether the operands give the logits that they gave, up to rounding. Raises if torch knows of a write."""
         if any(
             t is not None and t._version != version for t, version in zip(self._values, self._versions, strict=True)
         ):
-            raise RuntimeError("The logits were first read after the head's input or weights had changed in place.")
+            raise RuntimeError(_CHANGED)
+        now, then = self._mean_logits(), self._witness
+        noise = _SUMMING * then.nan_to_num(0, 0, 0).abs().max() + 2 * torch.finfo(then.dtype).eps * then.abs()
+        return ~((now - then).abs() > noise).any() & (now.isfinite() == then.isfinite()).all()
+
+    def _mean_logits(self) -> Tensor:
+        """One row that every operand enters, since a write through `.data` changes no version."""
+        x, weight, bias = self._values
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            return F.linear(as_matrix(x).mean(0).nan_to_num(1, 1, 1), weight, bias)
 
     def keep_values(self) -> None:
         """An optimizer is about to change the weights, and somebody still holds logits that are owed the old ones."""
@@ -56,7 +69,10 @@ class _Head:
             self._versions = [0] * 3
 
     def logits(self) -> Tensor:
-        self.check()
+        is_unchanged = self.is_unchanged()
+        is_captured = is_unchanged.is_cuda and torch.cuda.is_current_stream_capturing()  # The host cannot read it then.
+        if not (is_captured or is_unchanged):
+            raise RuntimeError(_CHANGED)
         return F.linear(
             *[t if t is kept else _Valued.apply(t, kept) for t, kept in zip(self.operands, self._values, strict=True)]
         )
@@ -108,10 +124,10 @@ class _Form:
         fits = (targets.dtype, targets.device, targets.shape) == (torch.int64, self.rows.device, self.rows.shape[:1])
         if not fits or self.rows.ndim != 2 or not self.like.numel() or reduction not in ("mean", "sum", "none"):
             return None
-        head.check()
+        validity = torch.where(head.is_unchanged(), 1.0, torch.nan)  # To raise, the host would wait for the device.
         sweep = Sweep(head.kernels, given.get("ignore_index", -100), reduction)
         tensors = self.rows, *head.operands[1:], targets.contiguous()
-        loss = LinearCrossEntropy.apply(*tensors, sweep, torch.is_grad_enabled())
+        loss = LinearCrossEntropy.apply(*tensors, sweep, torch.is_grad_enabled()) * validity
         head.is_fused = True
         return loss if autocast_dtype(loss) else loss.to(self.like.dtype)
 

@@ -96,6 +96,18 @@ def test_logits_that_can_no_longer_be_computed_raise(operands):
         logits.sum()
 
 
+@pytest.mark.parametrize(
+    "write",
+    [lambda x, weight, bias: weight.neg_(), lambda x, weight, bias: weight[7, 3].add_(0.1), lambda x, _, b: b.zero_()],
+)
+def test_a_write_that_leaves_no_trace_is_still_noticed(operands, write):
+    read, scored = deferred_logits(*operands), deferred_logits(*operands)
+    write(*(tensor.data for tensor in operands))
+    with pytest.raises(RuntimeError, match="changed in place"):
+        read.sum()
+    assert plain(scored).isnan()
+
+
 def test_the_gradient_of_the_logits_is_given_if_asked_for_in_time(operands):
     early, late = deferred_logits(*operands), deferred_logits(*operands)
     early.retain_grad()
