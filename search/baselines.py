@@ -1,6 +1,6 @@
 """The stock modes: what PyTorch can do for the workload by itself. They compile beside the search."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import get_args
 
@@ -12,6 +12,7 @@ from kernelgrove.storage.store import Store
 
 _FIRST_SECONDS, _FINAL_SECONDS = 0.3, 2
 _CLOSE = 1.3
+_POLL_SECONDS = 0.2
 _COMPILED = ("default", "reduce-overhead", "max-autotune")
 _LEAST_AUTOTUNE_SECONDS = 45
 _SAME_ON_A_CPU = "On a CPU it runs the default mode's code, since all that it adds is CUDA graphs."
@@ -37,6 +38,14 @@ class Baselines:
         """Measures, in the background, each mode that the store lacks."""
         self._work = self._work or self._thread.submit(self._measure_all)
         return self._work
+
+    def wait_for_most(self) -> None:
+        """Where the card has room for both, plans need not wait for max-autotune, which takes minutes longer."""
+        field, quicker = self.field, self.entrants.keys() - {"max-autotune"}
+        while wait([self.start()], _POLL_SECONDS).not_done:
+            if field.device.is_gpu and field.is_roomy and all(mode in self._measured for mode in quicker):
+                return
+        self.wait()
 
     def wait(self) -> tuple[Measurement, ...]:
         """Every mode's measurement. Those near the best are timed again, in turn, to settle which that is."""
@@ -124,7 +133,7 @@ class Baselines:
                 entrant.close()
 
     def _times(self) -> dict[str, float]:
-        return {mode: one.timing.wall_ms.value for mode, one in self._measured.items() if one.timing}
+        return {mode: one.timing.wall_ms.value for mode, one in self._measured.copy().items() if one.timing}
 
     def _miss(self, mode: str, why: str) -> None:
         if mode not in self._measured:

@@ -34,7 +34,7 @@ def finish(store: Store, run: Run, trace: Trace, workers: Workers, evaluator: Ex
     _after_file(store, run.id).unlink(missing_ok=True)
     finalists.verified()  # The stock modes may still be compiling.
     trials.say("Waiting for the stock modes")
-    baselines.wait()
+    baselines.wait_for_most()
     try:
         baselines.check.character()
     except WorkerFailed as failure:
@@ -66,7 +66,7 @@ def patched_module_ms(store: Store, run: str) -> dict[str, float] | None:
 def _headline(trials: Trials, nodes: Sequence[Node], finish: Finish, name: str = "") -> Result | None:
     """Times the package in a fresh process, since the one that won was chosen partly by luck. Then checks it."""
     baselines, ours = trials.baselines, trials.trial(nodes, finish, name)
-    eager, stock, entrant = baselines.entrants["eager"], baselines.best, ours.entrant
+    eager, stock, entrant = baselines.entrants["eager"], trials.ranking()[0], ours.entrant
     trials.say("Timing and checking the package beside the best stock mode")
     try:
         rounds = trials.race(list(dict.fromkeys([entrant, stock, eager])), _HEADLINE_SECONDS)
@@ -110,7 +110,7 @@ def _may_gain(store: Store, run: Run, trace: Trace) -> bool:
 def _stock(trials: Trials, why: str, is_sure: bool = True) -> Result:
     """The fastest stock mode that works as a package, which for eager is one that changes nothing."""
     replaying = ("graph", "reduce-overhead") if trials.trains else ()  # A package's graphs hold no backward pass.
-    for mode in (entrant.mode for entrant in trials.baselines.ranking if entrant.mode not in replaying):
+    for mode in (entrant.mode for entrant in trials.ranking() if entrant.mode not in replaying):
         result = _headline(trials, (), _AS_A_FINISH[mode], f"{mode}, exported")
         if result and (mode == "eager" or result.best_stock != "eager"):
             said = f"{'Stock PyTorch is fastest' if is_sure else TOO_NOISY}, in its {result.best_stock} mode. {why}"

@@ -21,9 +21,9 @@ class Ladder:
 
     def __init__(self, trials: Trials, plain: Trial) -> None:
         self.trials, self.leaders = trials, [plain]
-        stock = trials.baselines.measurement("default")
+        stock, other = map(trials.baselines.measurement, ("default", "reduce-overhead"))  # `--stock` may name only one.
         # A graph compiles nothing, but it loads the model and calls it several times, which may be slow in itself.
-        needs = 2 * stock.setup_seconds, 4 * plain.entrant.setup_seconds
+        needs = 2 * (stock.setup_seconds or other.setup_seconds), 4 * plain.entrant.setup_seconds
         self.limit = min(max(_LEAST_SECONDS, *needs), SETUP_SECONDS)
         self.stock_compiles = stock.timing is not None
 
@@ -70,9 +70,13 @@ def _on_a_gpu(ladder: Ladder) -> None:
         return
     if ladder.leader.finish != _GRAPH:
         ladder.challenge(Finish("model", "reduce-overhead"), Finish("targets"))
+    elif trials.check.character().calls_generate:  # The graphs of its steps hold no compiled code.
+        return
     elif trials.loose_share(ladder.leader) > _MUCH_LOOSE:
         ladder.challenge(Finish("targets", graph=True), Finish("model", graph=True))
-    if ladder.leader.finish.compile != "nothing" and trials.baselines.best.mode == "max-autotune":
+    if ladder.leader.finish.compile == "nothing" or (stock := trials.ranking()[0]).mode != "max-autotune":
+        return
+    if (lead := trials.duel(ladder.leader, stock, record=False)) and lead.low <= _CLEAR_WIN:
         ladder.limit = SETUP_SECONDS
         ladder.challenge(replace(ladder.leader.finish, mode="max-autotune"))
 

@@ -43,6 +43,12 @@ class Trials:
     def log(self, text: str) -> None:
         self.store.log(self.run.id, text)
 
+    def ranking(self) -> list[Entrant]:
+        """The stock modes, fastest first, once the last has been measured."""
+        self.say("Waiting for the stock modes")
+        self.baselines.wait()
+        return self.baselines.ranking
+
     def trial(self, nodes: Sequence[Node], finish: Finish = PLAIN, name: str = "", limit: float = 0) -> Trial:
         """Nothing runs until it is first used."""
         review = Review(self.store, self.run.id)

@@ -28,6 +28,8 @@ class Character:
     """Whether `run` picks tokens in a loop of its own."""
     remarks: str
     """Why comparing outputs tells less than usual, if it does."""
+    calls_generate: bool = False
+    """Whether it generates through Transformers."""
 
 
 class ModelCheck:

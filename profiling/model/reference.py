@@ -68,7 +68,7 @@ def make_reference(snapshot: str, device: Device, file: Path, shuffles: bool = T
         expected = with_exacts(on_card=False)
     noise = _noise(expected[TIMED], expected.get(SHUFFLED))
     recording.save(Reference(expected, frozenset(noise)), file)
-    return Character(tuple(expected), own_loop, _remarks(expected[TIMED], noise))
+    return Character(tuple(expected), own_loop, _remarks(expected[TIMED], noise), uses_library)
 
 
 def judge_outputs(reference_file: Path, file: Path, stock_files: Sequence[Path], names: Sequence[str]) -> Verdict:

@@ -1,5 +1,6 @@
 """Stock baselines and finishing, in real workers."""
 
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from finishing import RIGHT, SLOW, WRONG, Approving, Ending
 
 from kernelgrove.core import recording
 from kernelgrove.core.recording import Call
-from kernelgrove.core.types import Finish, Plan, Snapshot
+from kernelgrove.core.types import Finish, Measurement, Plan, Snapshot
 from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.model import field as field_module
 from kernelgrove.profiling.model.check import ModelCheck
@@ -139,6 +140,23 @@ def test_a_mode_that_closing_interrupts_is_not_recorded_as_missing(shared):
             time.sleep(0.05)
     assert [measurement.name for measurement in ending.store.measurements(ending.run.id)] == ["eager", "graph"]
     assert not baselines.entrants["default"].is_alive
+
+
+def test_on_a_roomy_card_finishing_begins_while_max_autotune_compiles(shared, monkeypatch):
+    trace, workers = shared
+    ending, tuned = Ending(Store(), replace(trace, device=samples.GPU), workers, missing=()), threading.Event()
+    with closing(ending.baselines()) as baselines:
+
+        def measure(entrant):
+            tuned.wait(30 * (entrant.mode == "max-autotune"))
+            baselines._keep(Measurement(entrant.mode, samples.timed(1).timing))
+
+        monkeypatch.setattr(baselines, "_measure", measure)
+        monkeypatch.setattr(baselines.field, "start", lambda _: setattr(baselines.field, "capacity", 8))
+        baselines.wait_for_most()
+        assert len(baselines.ranking) == 4
+        tuned.set()
+        assert len(baselines.wait()) == 5
 
 
 def test_copies_that_do_not_fit_together_are_timed_one_after_another(shared):

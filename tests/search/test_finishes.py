@@ -7,6 +7,7 @@ import samples
 from samples import CPU, GPU, Planted
 
 from kernelgrove.core.types import Interval, Measurement
+from kernelgrove.profiling.model.check import Character
 from kernelgrove.profiling.model.field import Entrant
 from kernelgrove.search.finishes import fastest_first
 from kernelgrove.search.trials import Trials
@@ -18,12 +19,14 @@ MODEL, TARGETS, GRAPH = "kernels + compiled model", "kernels + compiled targets"
 class Tabled(Trials):
     """Stock takes 10 ms. A finish that is not in the table fails to set up."""
 
-    def __init__(self, device, times, best="default", loose=0.5):
+    def __init__(self, device, times, best="default", loose=0.5, generates=False):
         self.planted = planted = Planted(Store(), samples.target("a"), samples.target("b"), device=device)
         self.nodes = [planted.add(root, name, samples.timed(2)) for name, root in planted.roots.items()]
-        baselines = SimpleNamespace(field=SimpleNamespace(device=device), check=None, best=Entrant(best, best))
+        check = SimpleNamespace(character=lambda: Character((), False, "", generates))
+        baselines = SimpleNamespace(field=SimpleNamespace(device=device), check=check, best=Entrant(best, best))
         baselines.compiles, self.loose_share = True, lambda trial: loose
         baselines.measurement = lambda mode: Measurement(mode, samples.timed(1).timing)
+        baselines.wait, baselines.ranking = lambda: (), [baselines.best]
         super().__init__(planted.store, planted.run, planted.trace, baselines)
         self.times, self.tried = {best: 10} | times, []
 
@@ -51,9 +54,21 @@ def test_a_cpu_compiles_only_where_that_could_pay(plain_ms, inside, tried):
 
 def test_a_gpu_offers_the_fastest_finish_and_then_those_that_it_beat():
     tuned = f"{MODEL} + graph (max-autotune)"
-    times = {"kernels": 12, GRAPH: 6, f"{MODEL} + graph": 5, f"{TARGETS} + graph": 5.95, tuned: 4}
+    times = {"kernels": 12, GRAPH: 10, f"{MODEL} + graph": 9, f"{TARGETS} + graph": 9.95, tuned: 8}
     offers = Tabled(GPU, times, best="max-autotune").offers()
     assert [trial.entrant.name for trial in offers] == [tuned, f"{MODEL} + graph", GRAPH, "kernels"]
+
+
+def test_a_plan_that_is_far_ahead_of_max_autotune_is_not_tuned_for_minutes():
+    trials = Tabled(GPU, {"kernels": 12, GRAPH: 6, f"{MODEL} + graph": 5}, best="max-autotune")
+    trials.offers()
+    assert trials.tried == [GRAPH, f"{TARGETS} + graph", f"{MODEL} + graph"]
+
+
+def test_a_finish_has_time_to_compile_when_the_default_mode_was_not_asked_for():
+    trials = Tabled(GPU, {"kernels": 12, GRAPH: 6})
+    trials.baselines.measurement = lambda mode: Measurement(mode, setup_seconds=100 * (mode == "reduce-overhead"))
+    assert trials.offers()[0].entrant.limit == 200
 
 
 @pytest.mark.parametrize(
@@ -64,6 +79,12 @@ def test_a_gpu_compiles_a_tight_plan_only_if_it_has_no_graph(times, tried):
     trials = Tabled(GPU, times, loose=0.05)
     trials.offers()
     assert trials.tried == tried
+
+
+def test_generation_that_replays_is_not_compiled():
+    trials = Tabled(GPU, {"kernels": 12, GRAPH: 6}, generates=True)
+    trials.offers()
+    assert trials.tried == [GRAPH]
 
 
 def test_targets_are_compiled_when_the_whole_model_cannot_be():
