@@ -53,29 +53,33 @@ class Row:
     """Those of `PICKED_UP` that every column had."""
 
 
-def measure(store: Store, settings: Settings, extras: Sequence[str], resume: bool) -> Row:
+def measure(store: Store, settings: Settings, extras: Sequence[str], resume: bool) -> Iterator[Row]:
+    """The run's row, and then the same with the floor and the alternatives, which take minutes more."""
     began, settings = time.monotonic(), checked(settings)
     run = next((run for run in store.runs() if resume and run.settings == settings), None) or store.create_run(settings)
     run = run if run.status == "done" else execute(store, run.id)
     seconds, trace = time.monotonic() - began, store.trace(run.id)
     if not (trace and run.result):
         raise KernelgroveError(f"Run {run.id} was {run.status}.")
-    with Workers(store.run_folder(run.id) / "scratch") as workers:
-        rivals = list(race_alternatives(store, run, trace, workers, extras))
-        workers.use(replace(trace.snapshot, search_path=(*trace.snapshot.search_path, str(HERE))))
-        floor = workers.run("model_floor:floor", float, trace.snapshot.file, trace.device, timeout=600)
-    return Row(
+    row = Row(
         workload=Path(settings.workload).stem if Path(settings.workload).is_absolute() else settings.workload,
         run=run.id,
         device=trace.device,
         result=run.result,
-        alternatives=tuple(measurement for measurement, _ in rivals),
-        leads={measurement.name: lead for measurement, lead in rivals if lead},
-        floor_ms=floor or None,
+        alternatives=(),
+        leads={},
+        floor_ms=None,
         search_seconds=store.searched_seconds(run.id),
         seconds=seconds,
         installed=tuple(name for name in PICKED_UP if PathFinder.find_spec(name)),
     )
+    yield row
+    with Workers(store.run_folder(run.id) / "scratch") as workers:
+        workers.use(replace(trace.snapshot, search_path=(*trace.snapshot.search_path, str(HERE))))
+        floor = workers.run("model_floor:floor", float, trace.snapshot.file, trace.device, timeout=600)
+        rivals = list(race_alternatives(store, run, trace, workers, extras))
+    leads = {measurement.name: lead for measurement, lead in rivals if lead}
+    yield replace(row, alternatives=tuple(one for one, _ in rivals), leads=leads, floor_ms=floor or None)
 
 
 def alternatives(run: Run, device: Device, extras: Sequence[str]) -> Iterator[Entrant]:
@@ -190,6 +194,7 @@ def main() -> int:
     store, form, status = Store(), TypeAdapter(Row), 0
     lines = options.out.read_text().splitlines() if options.out and options.out.exists() else []
     rows = {row.workload: row for row in map(form.validate_json, lines)}
+    extras = [str(options.extras.resolve())] if options.extras else []
     for name in options.workloads:
         print(f"Optimizing {name}", file=sys.stderr)
         settings = Settings(
@@ -201,15 +206,14 @@ def main() -> int:
             stock=tuple(options.stock),
         )
         try:
-            row = measure(store, settings, [str(options.extras.resolve())] if options.extras else [], options.resume)
+            for row in measure(store, settings, extras, options.resume):
+                rows[row.workload] = row
+                if options.out:
+                    with options.out.open("ab") as out:
+                        out.write(form.dump_json(row) + b"\n")
         except KernelgroveError as error:
             print(f"{name} failed: {error}", file=sys.stderr)
             status = error.exit_status
-            continue
-        rows[row.workload] = row
-        if options.out:
-            with options.out.open("ab") as out:
-                out.write(form.dump_json(row) + b"\n")
     print(table(list(rows.values())))
     return status
 
