@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kernelgrove.core.recording import Call
-from kernelgrove.core.runtime._capture import release_generator
+from kernelgrove.core.runtime._capture import capturing
 from kernelgrove.core.verify.observe import Observation, Watch
 from kernelgrove.core.verify.stage import Inputs
 from kernelgrove.core.verify.trials import Trial
@@ -84,16 +84,14 @@ class Blocks:
 
     def _capture(self) -> _Captured | None:
         trials = [Trial(call=self._call)] * len(self._inputs)
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
         self.stage(trials)
         self._launch()
         if any(each.declined() for each in self._loaded):
             return None
         self.stage(trials)
         with contextlib.suppress(RuntimeError):
-            with torch.cuda.graph(graph):
+            with capturing(graph):
                 self._launch(lambda loaded: loaded.unguarded)
             return _Captured(graph, self._results, self._calls)
-        release_generator(torch.cuda.Stream())
-        torch.cuda.set_stream(stream)  # A capture that fails leaves its own stream current.
         return None
