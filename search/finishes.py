@@ -21,9 +21,10 @@ class Ladder:
 
     def __init__(self, trials: Trials, plain: Trial) -> None:
         self.trials, self.leaders = trials, [plain]
-        stock, other = map(trials.baselines.measurement, ("default", "reduce-overhead"))  # `--stock` may name only one.
+        stock = trials.baselines.measurement("default")
+        compiling = stock.setup_seconds or trials.baselines.measurement("reduce-overhead").setup_seconds
         # A graph compiles nothing, but it loads the model and calls it several times, which may be slow in itself.
-        needs = 2 * (stock.setup_seconds or other.setup_seconds), 4 * plain.entrant.setup_seconds
+        needs = 2 * compiling, 4 * plain.entrant.setup_seconds
         self.limit = min(max(_LEAST_SECONDS, *needs), SETUP_SECONDS)
         self.stock_compiles = stock.timing is not None
 

@@ -151,7 +151,7 @@ def test_an_overwritten_input_is_refused(tmp_path):
 @pytest.mark.parametrize("options", [{"do_sample": False}, {"do_sample": True, "top_k": 20}, {"num_beams": 3}])
 def test_generation_is_compared_on_forced_logits(options, tmp_path):
     check = Check(models.generating(**options), tmp_path)
-    assert not check.character.remarks
+    assert check.character.calls_generate and not check.character.remarks
     check.assert_accepts([f"{path}.mlp" for path in LLAMA], fused)
     verdict = check.outputs(LLAMA, then(lambda y: -y if y.shape[1] == 1 else y))  # Wrong only after the prompt.
     assert not verdict.accepted and "logits" in verdict.reason
@@ -159,7 +159,7 @@ def test_generation_is_compared_on_forced_logits(options, tmp_path):
 
 def test_a_sampling_loop_of_the_users_own_is_forced_too(tmp_path):
     check = Check(models.stack(run=models.sample_by_hand), tmp_path)
-    assert check.character.own_loop and not check.character.remarks
+    assert check.character.own_loop and not check.character.remarks and not check.character.calls_generate
     check.assert_accepts(LAYERS, fused)
     assert not check.outputs(LAYERS, then(lambda y: -y if y.shape[1] == 52 else y)).accepted
 
