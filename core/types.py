@@ -103,6 +103,8 @@ class Target:
     share: float
     """Of the whole model's time, from 0 to 1."""
     worth: float
+    borrowed: tuple[str, ...] = ()
+    """The submodules that it shares with another part of the model, whose paths lie there."""
 
     @property
     def trains(self) -> bool:
@@ -110,11 +112,14 @@ class Target:
         return "training" in self.guards
 
     def lies_in(self, other: "Target") -> bool:
-        return all(any(_inside(a, b) for b in other.paths) for a in self.paths)
+        return all(map(other._holds, self.paths))
 
     def overlaps(self, other: "Target") -> bool:
         """Whether one lies inside the other. Two kinds of call to the same modules do not overlap."""
-        return any(_inside(a, b) or _inside(b, a) for a in self.paths for b in other.paths)
+        return any(map(other._holds, self.paths)) or any(map(self._holds, other.paths))
+
+    def _holds(self, path: str) -> bool:
+        return path in self.borrowed or any(_inside(path, own) for own in self.paths)
 
 
 def _inside(inner: str, outer: str) -> bool:

@@ -76,7 +76,14 @@ def _target(workload: Workload, group: Group, recorded: Recording, file: Path, d
         floor_ms=floor,
         share=share,
         worth=share * (1 - floor / eager_ms),
+        borrowed=_borrowed(workload.model, group.paths),
     )
+
+
+def _borrowed(model: torch.nn.Module, paths: list[str]) -> tuple[str, ...]:
+    names = {part: name for name, part in model.named_modules()}
+    held = [pair for path in paths for pair in model.get_submodule(path).named_modules(prefix=path)]
+    return tuple(sorted({names[part] for _, part in held} - {name for name, _ in held}))
 
 
 def _name(recorded: Recording, others: list[Target]) -> str:

@@ -164,3 +164,17 @@ def test_experts_that_share_out_the_rows_are_one_target_for_any_number_of_them(t
     """
     target = next(target for target in trace_of(LAYERS, mixture).targets if target.calls == 3)
     assert target.guards["args"][0]["shape"] == ["A", 64]
+
+
+def test_a_layer_overlaps_a_part_that_it_shares_with_the_model(trace_of):
+    shared = """
+        def get_model():
+            model = Model()
+            layers = model._modules.pop("layers")
+            model.norm, model.layers = layers[0].norm, layers
+            layers[1].norm = model.norm
+            return model
+    """
+    targets = {target.paths: target for target in trace_of(LAYERS.replace("4096", "64"), shared).targets}
+    (layer,) = [target for paths, target in targets.items() if "layers.0" in paths]
+    assert targets["norm",].overlaps(layer) and targets["norm",].lies_in(layer)
