@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ._gated_norm import normalize_gated
 from ._launch import ACTIVATIONS, launcher
+from ._standardize import rms_normed
 from ._triton import (
     activate,
     early,
@@ -37,9 +38,7 @@ def gated_rms_norm_kernel(
     mask = exists & (column < WIDTH)
     values = load_floats(x + row_offsets(row, middle, inner, x_0, x_1, x_2) + column, mask)
     gates = load_floats(gate + row_offsets(row, middle, inner, gate_0, gate_1, gate_2) + column, mask)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
-    if weight is not None:
-        values *= load_floats(weight + column, column < WIDTH) + offset
+    values = rms_normed(values, weight, column, eps, offset, WIDTH)
     out += row_offsets(row, middle, inner, out_0, out_1, out_2)
     tl.store(out + column, values * activate(gates, ACTIVATION), mask=mask)
 

@@ -1,6 +1,6 @@
 """RMSNorm of a branch, its residual sum, and the RMSNorm of that sum, in Triton."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import Any, Literal
@@ -13,13 +13,8 @@ from torch import Tensor
 from ._launch import check_operands, launcher, vector
 from ._norm import WIDEST_BLOCK
 from ._rows import alike, over_rows
+from ._standardize import rms_normed
 from ._triton import early, load_floats, on_device_of, power_of_two, row_numbers, row_offsets, take_turn, tile_of
-
-
-@triton.jit
-def _normed(values, weight, column, eps, offset, WIDTH: tl.constexpr):
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
-    return values * (load_floats(weight + column, column < WIDTH) + offset)
 
 
 @triton.jit
@@ -36,10 +31,10 @@ def post_norm_kernel(
     mask = exists & (column < WIDTH)
     values = load_floats(x + row_offsets(row, middle, inner, x_0, x_1, x_2) + column, mask)
     before = load_floats(residual + row_offsets(row, middle, inner, residual_0, residual_1, residual_2) + column, mask)
-    total = (_normed(values, weight, column, eps, offset, WIDTH) + before).to(summed.dtype.element_ty)
+    total = (rms_normed(values, weight, column, eps, offset, WIDTH) + before).to(summed.dtype.element_ty)
     tl.store(summed + row_offsets(row, middle, inner, summed_0, summed_1, summed_2) + column, total, mask=mask)
     if out is not None:
-        result = _normed(tl.where(mask, total.to(tl.float32), 0.0), next_weight, column, eps, offset, WIDTH)
+        result = rms_normed(tl.where(mask, total.to(tl.float32), 0.0), next_weight, column, eps, offset, WIDTH)
         tl.store(out + row_offsets(row, middle, inner, out_0, out_1, out_2) + column, result, mask=mask)
 
 
