@@ -9,7 +9,7 @@ from torch import Tensor
 from .rope import rms_norm_rope, rope
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # The Dynamo of torch 2.11 would hash it before it has its fields.
 class _Deferred:
     x: Tensor
     cos: Tensor

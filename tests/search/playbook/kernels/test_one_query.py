@@ -71,3 +71,10 @@ def test_a_sink_takes_its_share_once_however_the_keys_are_split(run, length):
     scores = torch.cat([q @ k.mT, sinks.view(2, 1, 1).expand(2, 2, length, 1)], -1).double()
     result = run("attention.attention", q, k, v, None, False, 1.0, None, sinks, splits=2, key_block=32)
     assert_near(result, scores.softmax(-1)[..., :-1] @ v.double(), slack=5)
+
+
+def test_torch_compile_traces_a_rotation_that_no_cache_takes():
+    x, table = torch.randn(1, 2, 1, 8), torch.randn(1, 8)
+    compiled = torch.compile(lambda: deferred_rope(None, x, table, table), backend="eager", fullgraph=True)
+    with interpreting():
+        assert torch.equal(compiled(), find("rope.rope")(x, table, table))
