@@ -107,27 +107,3 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def sample_calls(rows, width, dtype=torch.float32, device="cpu"):
-    """Arguments for each launcher that exists in both languages, with `rows` rows cut from a wider tensor."""
-
-    def values(*shape):
-        return torch.randn(shape, device=device).to(dtype)
-
-    x, other = values(rows, 2 * width).chunk(2, -1)
-    weight, bias, (cos, sin) = values(width), values(width), values(2, rows, width)
-    return {
-        "rms_norm.rms_norm": (x, weight, 1e-6),
-        "rms_norm.add_rms_norm": (x, other, weight, 1e-6, 1.0),
-        "layer_norm.layer_norm": (x, weight, bias, 1e-5),
-        "layer_norm.add_layer_norm": (x, other, weight, bias, 1e-5, False),
-        "gated.gated": (x, other, "silu"),
-        "rope.rope": (x[None, None], cos, sin),
-        "rope.rms_norm_rope": (x[None, None], weight, 1e-6, 0.0, cos, sin, True),
-        "softmax.softmax": (x,),
-        "group_norm.group_norm": (x.T[None], 2, weight, bias, 1e-5, "gelu"),
-    }
-
-
-NAMES = list(sample_calls(1, 2))

@@ -102,7 +102,7 @@ def band_kernel(
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tap, number = at // (FILTERS * BAND), at // BAND % FILTERS
     channel = number // COLUMNS * COLUMNS // COUNT * SIZE // 8 * 8 + at % BAND - number // COUNT * SIZE
-    weight += number * w_0 + channel * w_1 + tap // WIDE * w_2 + tap % WIDE * w_3
+    weight += number.to(tl.int64) * w_0 + channel * w_1 + tap // WIDE * w_2 + tap % WIDE * w_3
     values = tl.load(weight, mask=(tap < TALL * WIDE) & (channel >= 0) & (channel < SIZE), other=0.0)
     tl.store(out + at, values, mask=tap < TALL * WIDE)
 

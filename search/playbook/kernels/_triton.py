@@ -28,9 +28,12 @@ class Card(NamedTuple):
     """The most that one program may use."""
 
 
+_ASSUMED = Card(8, 108, 163 << 10)
+
+
 def card_of(tensor: Tensor) -> Card:
     """With no card, an A100."""
-    return _card(tensor.get_device()) if tensor.is_cuda else Card(8, 108, 163 << 10)
+    return _card(tensor.get_device()) if tensor.is_cuda else _ASSUMED
 
 
 @functools.cache

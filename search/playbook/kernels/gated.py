@@ -21,7 +21,7 @@ def gated_kernel(
 ):  # fmt: skip
     """One tile of activation(gate) * up. Wide rows are split, so that a single token still fills many programs."""
     take_turn(EARLY)
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = (width - 1) // BLOCK + 1  # tl.cdiv would overflow just below 2^31.
     row, exists = row_numbers(tl.program_id(0) // blocks, count, ROWS)
     column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = exists & (column < width)

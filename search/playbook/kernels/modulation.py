@@ -37,7 +37,7 @@ def modulation_kernel(
 ):  # fmt: skip
     """One tile of activation(norm(x + gate * branch) * (offset + factor) + addend). A norm needs whole rows."""
     take_turn(EARLY)
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = (width - 1) // BLOCK + 1  # tl.cdiv would overflow just below 2^31.
     row, exists = row_numbers(tl.program_id(0) // blocks, count, ROWS)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = exists & (column < width)

@@ -23,7 +23,7 @@ def pointwise_kernel(
 ):  # fmt: skip
     """A tile of the result, whose values stay in registers from the operands' loads to its store."""
     take_turn(EARLY)
-    blocks = tl.cdiv(width, COLUMNS)
+    blocks = (width - 1) // COLUMNS + 1  # tl.cdiv would overflow just below 2^31.
     row, exists = row_numbers(tl.program_id(0) // blocks, count, ROWS)
     column = (tl.program_id(0) % blocks).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = exists & (column < width)

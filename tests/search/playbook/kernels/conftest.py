@@ -1,9 +1,7 @@
 import pytest
 import torch
+from imagined_cards import planning
 from kernel_backends import Backend
-from triton.runtime.jit import JITFunction
-
-from kernelgrove.profiling.simulator import Launch
 
 
 @pytest.fixture(params=["cpp", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -12,15 +10,9 @@ def launch(request):
 
 
 @pytest.fixture
-def planned(monkeypatch):
-    """Each Triton launch with its grid. Nothing runs, so tensors may be of any size on the meta device."""
-    launches = []
-
-    def note(kernel, *args, grid, warmup, **kwargs):
-        launches.append((Launch.of(kernel, args, kwargs), grid))
-
-    monkeypatch.setattr(JITFunction, "run", note)
-    return launches
+def planned():
+    with planning() as launches:
+        yield launches
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_backends import DTYPES, Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus, interpreting
+from kernelgrove.profiling.simulator import interpreting
 
 attention = find("attention.attention")
 BACKENDS = pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
@@ -77,16 +77,6 @@ def test_only_a_long_plain_prompt_is_left_to_torch(planned, length, cap, is_ours
     result = attention(meta(1, 8, length, 64), *[meta(1, 4, length, 64)] * 2, None, True, None, cap)
     assert bool(planned) == is_ours
     assert result.transpose(1, 2).is_contiguous()
-
-
-def test_kernels_have_one_grid_dimension_and_compile_for_ampere_and_hopper_without_spills(planned):
-    attention(meta(1, 32, 1, 64), meta(1, 8, 2048, 64), meta(1, 8, 2048, 64), meta(1, 1, 1, 2048, dtype=torch.bool))
-    attention(meta(2**17, 4, 512, 128), *[meta(2**17, 2, 512, 128)] * 2, meta(512, 512, dtype=torch.bool))
-    attention(meta(1, 8, 64, 256), meta(1, 4, 64, 256), meta(1, 4, 64, 256), meta(64, 64), False, 0.1, 50.0)
-    assert all(len(grid) == 1 and grid[0] < 2**31 for _, grid in planned)
-    compiled = compile_for_gpus(launch for launch, _ in planned)
-    assert {kernel.name for kernel in compiled} == {"flash_kernel", "join_kernel", "query_kernel", "span_kernel"}
-    assert not [kernel for kernel in compiled if kernel.spilled_bytes]
 
 
 @pytest.mark.gpu

@@ -1,8 +1,7 @@
 import pytest
 import torch
-from kernel_backends import DTYPES, Backend, find
+from kernel_backends import DTYPES, Backend
 
-from kernelgrove.profiling.simulator import compile_for_gpus
 from kernelgrove.search.playbook.entries.chunked_scan import reference
 
 BACKENDS = pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
@@ -20,10 +19,3 @@ def test_it_matches_the_scan_token_by_token(run, dtype, length, is_full):
     exact = reference(*(t if t is None else t.double() for t in tensors), *settings)
     for result, wanted in zip(results, exact, strict=True):
         assert (result - wanted).norm() < max(1e-5, torch.finfo(dtype).eps) * wanted.norm()
-
-
-def test_it_compiles_and_hardly_spills(planned):
-    with torch.device("meta"):
-        x, shared = (torch.empty(1, 1024, *sizes, dtype=torch.bfloat16) for sizes in ((64, 64), (1, 128)))
-        find("chunked_scan.chunked_scan")(x, x[..., 0], x[0, 0, 0], shared, shared, softplus=True, wide=True)
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes > 32]

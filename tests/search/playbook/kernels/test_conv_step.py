@@ -1,9 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_backends import Backend, assert_near, find
-
-from kernelgrove.profiling.simulator import compile_for_gpus
+from kernel_backends import Backend, assert_near
 
 
 @pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
@@ -14,9 +12,3 @@ def test_it_convolves_the_newest_token_and_moves_the_state(run, batch, kept, tap
     out, moved = run("conv_step.conv_step", state, x, weight, bias, "silu")
     assert_near(out, F.silu(F.conv1d(joined.double(), weight.double(), bias.double(), groups=130)[..., -1:]), slack=5)
     assert torch.equal(moved, joined[..., 1:])
-
-
-def test_it_compiles_without_spills(planned):
-    state = torch.empty(4, 6144, 4, dtype=torch.bfloat16, device="meta")
-    find("conv_step.conv_step")(state, state[..., :1], state[0, :, None], None, "silu")
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]

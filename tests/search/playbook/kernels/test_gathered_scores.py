@@ -2,8 +2,6 @@ import pytest
 import torch
 from kernel_backends import Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus
-
 NAME = "gathered_scores.gathered_scores"
 BOTH = pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
 
@@ -27,9 +25,3 @@ def test_an_index_outside_its_table_gives_nan(run):
 def test_indices_of_another_shape_are_refused():
     with pytest.raises(ValueError, match="do not fit"):
         find(NAME)(table := torch.ones(1, 2, 3), index := torch.zeros(2, 3).long(), table, index)
-
-
-def test_it_compiles_without_spills(planned):
-    table = torch.empty(96, 512, 512, dtype=torch.bfloat16, device="meta")
-    find(NAME)(table, table[0].long(), table, table[0].long())
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]

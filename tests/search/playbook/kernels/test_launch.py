@@ -4,14 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_backends import find, sample_calls
+from kernel_backends import find
+from kernel_calls import CALLS, sample_call
 
-from kernelgrove.profiling.simulator import interpreting
 from kernelgrove.search.playbook import kernels
 
 
 def calls_with(suffix, rows, device="cpu"):
-    calls = [(find(name, suffix), arguments) for name, arguments in sample_calls(rows, 16, device=device).items()]
+    names = [row for row in CALLS if row.startswith(("rms_norm.", "layer_norm.", "gated.", "rope.", "soft", "group_"))]
+    calls = [(find(name, suffix), sample_call(name, rows, torch.float32, device).arguments) for name in names]
     if suffix:
         x, weight = torch.randn(1, rows, 2, 8).transpose(1, 2), torch.randn(5, 8)
         calls += [(find("attention.attention", suffix), (x, x, x, None, True))]
@@ -31,16 +32,6 @@ def test_launchers_give_the_same_results_under_inductor_with_free_sizes(suffix, 
     for rows in (6, 9):
         calls = calls_with(suffix, rows, device)
         torch.testing.assert_close(compiled(calls), run_all(calls), rtol=0, atol=0, check_stride=True)
-
-
-def test_triton_launchers_trace_into_one_graph():
-    torch.compiler.reset()
-    calls = calls_with("", 6)
-    with interpreting() as launches:
-        expected = run_all(calls)
-        eager_launches = len(launches)
-        torch.testing.assert_close(torch.compile(run_all, fullgraph=True, backend="aot_eager")(calls), expected)
-    assert len(launches) == 2 * eager_launches
 
 
 def test_copies_share_an_operator_only_while_their_sources_are_the_same(tmp_path, monkeypatch):

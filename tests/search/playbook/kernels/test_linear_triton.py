@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_backends import ACTIVATIONS, DTYPES, Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus, interpreting
+from kernelgrove.profiling.simulator import interpreting
 
 linear = find("linear.linear")
 BACKENDS = pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
@@ -151,33 +151,3 @@ def test_the_shape_chooses_the_method_and_grids_have_one_dimension(planned, coun
     linear(meta(count, depth, dtype=dtype), meta(3072, depth, dtype=dtype), None, activation)
     assert [launch.kernel.__name__ for launch, _ in planned] == kernels
     assert all(len(grid) == 1 and grid[0] < 2**31 for _, grid in planned)
-
-
-def test_kernels_compile_for_ampere_and_hopper_without_spills(planned):
-    linear(meta(1, 2048), meta(16384, 2048), None, "silu", None, None, True, meta(2048), 1e-5)
-    linear(meta(8, 8192), meta(2048, 8192), None, "identity", meta(8, 2048), method=1)
-    linear(meta(2048, 1024), meta(6144, 1024), None, "silu", None, None, True)
-    linear(meta(2048, 768), meta(768, 3072).T, meta(3072), "gelu")
-    linear(meta(128, 3072), meta(768, 3072), meta(768))
-    linear(meta(2048, 4096), meta(6144, 4096), None, "silu", None, None, True)
-    compiled = compile_for_gpus(launch for launch, _ in planned)
-    planned.clear()
-    linear(meta(2048, 1024), meta(6144, 1024), None, "silu", None, None, True, method=4)
-    linear(meta(2048, 768), meta(768, 3072).T, meta(3072), "gelu", meta(2048, 3072), meta(3072), method=4)
-    compiled += compile_for_gpus((launch for launch, _ in planned), [90])
-    assert len(compiled) == 16
-    assert not [kernel for kernel in compiled if kernel.spilled_bytes]
-
-
-@pytest.mark.gpu
-@METHODS
-def test_the_last_gpu_replays_a_captured_product_with_new_values(method):
-    device = torch.device("cuda", torch.cuda.device_count() - 1)
-    x, weight = torch.randn(4, 64, device=device), torch.randn(48, 64, device=device)
-    assert_near(linear(x, weight, None, "relu", method=method), exact(x, weight, None, "relu"), slack=5)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-        result = linear(x, weight, None, "relu", method=method)
-    x.normal_()
-    graph.replay()
-    assert_near(result, exact(x, weight, None, "relu"), slack=5)

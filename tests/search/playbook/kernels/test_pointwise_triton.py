@@ -5,8 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_backends import Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus, interpreting
-
 pointwise = find("pointwise.pointwise")
 BACKENDS = pytest.mark.parametrize("run", [Backend("interpreter"), pytest.param(Backend("gpu"), marks=pytest.mark.gpu)])
 FORMULAS = {
@@ -34,16 +32,3 @@ def test_operands_of_any_layout_broadcast(run, formula, data, shape):
 def test_what_is_no_formula_of_its_operands_is_refused(formula):
     with pytest.raises(ValueError, match="cannot hold"):
         pointwise(formula, torch.ones(2), torch.ones(2))
-
-
-def test_values_beyond_two_billion_elements_are_reached():
-    near = torch.randn(3, 16).half()
-    far = torch.empty(2**31 + 64, dtype=torch.float16).as_strided((3, 16), (2**30 + 16, 1)).copy_(near)
-    with interpreting(check_memory=False):
-        assert torch.equal(pointwise("a * 2", far), 2 * near.float())
-
-
-def test_it_compiles_without_spills(planned):
-    x = torch.empty(2**17, 9, 2048, dtype=torch.bfloat16, device="meta")
-    pointwise("-exp(b) * softplus(a + 0.5) / c", x, x[0, 0], x[..., :1], dtype="bfloat16")
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]

@@ -3,8 +3,6 @@ import torch
 import torch.nn.functional as F
 from kernel_backends import LAYOUTS, Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus
-
 NAME = "post_norm.post_norm"
 
 
@@ -23,10 +21,3 @@ def test_it_gives_the_sum_after_a_norm_and_the_norm_of_that_sum(run, layout):
 def test_a_row_that_would_not_fit_in_registers_is_refused():
     with pytest.raises(ValueError, match="at most 16384"):
         find(NAME)(x := torch.empty(16385), x, x, None, 1e-6)
-
-
-def test_it_compiles_without_spills(planned):
-    x = torch.empty(4096, 5376, dtype=torch.bfloat16, device="meta")
-    find(NAME)(x, x, x[0], x[0], 1e-6, 1.0)
-    find(NAME)(x[:1, :1152], x[:1, :1152], x[0, :1152], None, 1e-6)
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]

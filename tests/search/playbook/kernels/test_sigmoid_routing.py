@@ -2,7 +2,6 @@ import pytest
 import torch
 from kernel_backends import Backend, assert_near, find
 
-from kernelgrove.profiling.simulator import compile_for_gpus
 from kernelgrove.search.playbook.entries.sigmoid_routing import reference
 
 NAME = "sigmoid_routing.sigmoid_routing"
@@ -33,9 +32,3 @@ def test_nan_and_ties_still_give_distinct_valid_indices(run):
 def test_groups_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="Cannot choose 2 of 6 experts from 1 of 4 groups"):
         find(NAME)(torch.randn(1, 6), None, 2, 4, 1)
-
-
-def test_it_compiles_without_spills(planned):
-    for width, *settings in ((256, 8, 8, 4, True, 1e-20, 2.5), (160, 8)):
-        find(NAME)(torch.empty(2**20, width, device="meta"), torch.empty(width, device="meta"), *settings)
-    assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]

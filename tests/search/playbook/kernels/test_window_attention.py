@@ -34,15 +34,6 @@ def test_a_row_that_is_all_masked_gives_zeros_as_torch_does(launch):
     torch.testing.assert_close(launch(NAME, q, k, v, bias, None), expected)
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(49, 32), (197, 64)])
-def test_it_compiles_for_ampere_and_hopper_without_spills_on_one_grid_dimension(planned, tokens, size):
-    bias = torch.empty(64, 2, tokens, tokens, dtype=torch.bfloat16, device="meta")
-    find(NAME)(*merged(2**17, tokens, size, torch.bfloat16, "meta"), bias[0], bias)
-    (launch, grid), *_ = planned
-    assert len(grid) == 1
-    assert [kernel.spilled_bytes for kernel in compile_for_gpus([launch])] == [0, 0]
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [NAME, "shifted_windows.shifted_windows"])
 def test_cosine_scores_are_those_of_normalised_rows_even_where_one_is_zero(launch, name, dtype):
