@@ -40,17 +40,29 @@ def tanh(x, EXACT: tl.constexpr):
 
 
 @triton.jit
+def _as_multiples(outer, middle, inner, UNIT: tl.constexpr):
+    """Triton notices only multiples of 16. It would load heads of 40 or 72 value by value, with a pointer for each."""
+    return outer // UNIT * UNIT, middle // UNIT * UNIT, inner // UNIT * UNIT
+
+
+@triton.jit
 def flash_kernel(
     out, moments, sinks, q, q_0, q_1, q_2, k, k_0, k_1, k_2, v, v_0, v_1, v_2, mask, mask_0, mask_1, mask_2,
     spans, spans_0, spans_1, spans_2, length, keys, splits, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, CAUSAL: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr, VALUE_WIDE: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr, VALUE_WIDE: tl.constexpr, UNIT: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """A block of rows over a share of the keys, with a running softmax.
 
     A group's heads are neighbouring rows, so their keys are read once. With `moments`, the shares are joined later.
+    UNIT divides the strides of q, k and v.
     """
     take_turn(EARLY)
+    if UNIT > 1:
+        q_0, q_1, q_2 = _as_multiples(q_0, q_1, q_2, UNIT)
+        k_0, k_1, k_2 = _as_multiples(k_0, k_1, k_2, UNIT)
+        v_0, v_1, v_2 = _as_multiples(v_0, v_1, v_2, UNIT)
     blocks, program = tl.cdiv(length * GROUP, ROWS), tl.program_id(0)
     split, pair = program % splits, (program // splits // blocks).to(tl.int64)
     batch, kv_head = pair // KV_HEADS, pair % KV_HEADS

@@ -95,6 +95,7 @@ def _tile(card: Card, g: Geometry, has_addend: bool, is_gated: bool, knob: int) 
     is_plain = not (has_addend or is_gated or g.filters % 8) and splits == 1
     stage_bytes, resident = (rows + columns) * deep * 2, int(rows == 256 and waves > 1 and is_plain)
     stages = 3 if resident and is_large else 5 if waves == 1 else 4 if rows == 256 else 3
+    resident *= stages * stage_bytes + 2 * rows * columns <= card.shared_bytes
     is_brief = waves == 1 or (has_addend and g.tall * g.wide * band <= 2 * _SHALLOW)
     warps = 8 if is_large or (is_brief and rows == columns == 128) else 4
     return Tile(rows, columns, deep, warps, min(stages, card.shared_bytes // stage_bytes), resident, splits)

@@ -1,5 +1,6 @@
 """Scaled dot-product attention in Triton, for what torch's does slowly or not at all."""
 
+import math
 from typing import Literal
 
 import torch
@@ -74,7 +75,10 @@ def attention(
         return mixed if mixed.transpose(1, 2).is_contiguous() else out.copy_(mixed)
 
     group, wide, value_wide = heads // kv_heads, max(16, power_of_two(size)), max(16, power_of_two(value_size))
-    tall, block, warps, stages = _tile(q, length * group, max(wide, value_wide), rows, key_block)
+    operands = (*head_rows(q), *head_rows(k.expand(batch, -1, -1, -1)), *head_rows(v.expand(batch, -1, -1, -1)))
+    unit = math.gcd(16, size, value_size, *(item for item in operands if isinstance(item, int)))
+    is_ragged = unit < 4 or (mask is not None and keys % 16 > 0)
+    tall, block, warps, stages = _tile(q, length * group, max(wide, value_wide), is_ragged, rows, key_block)
     programs = batch * kv_heads * -(-length * group // tall)
     # Joining costs a launch, which only a long row of keys makes up for.
     parts: int = splits or (max(1, min(_FILLS_THE_CARD // programs, keys // 256, 32)) if keys > 512 else 1)
@@ -82,13 +86,12 @@ def attention(
     shares, moments = out, None
     if parts > 1:
         shares, moments = (q.new_empty(batch * length * heads, parts, n, dtype=torch.float32) for n in (value_size, 2))
-    operands = (*head_rows(q), *head_rows(k.expand(batch, -1, -1, -1)), *head_rows(v.expand(batch, -1, -1, -1)))
     with on_device_of(q):
         masks = (*_ABSENT, *_ABSENT) if mask is None else _masks(mask.expand(batch, heads, length, keys), causal)
         flash_kernel[(programs * parts,)](
             shares, moments, sinks, *operands, *masks, length, keys, parts, scale,
             float(cap) if cap else None, kv_heads, group, size, value_size, causal, tall, block, wide, value_wide,
-            num_warps=warps, num_stages=stages, **early(q),
+            unit if unit < 16 else 1, num_warps=warps, num_stages=stages, **early(q),
         )  # fmt: skip
         if moments is not None:
             join_kernel[(len(shares),)](out, shares, moments, parts, value_size, power_of_two(parts), value_wide, False)
@@ -99,12 +102,13 @@ def _likeliest(q: Tensor, keys: int) -> int:
     return GENERAL if q.numel() * keys <= _LITTLE_WORK else TORCH
 
 
-def _tile(q: Tensor, count: int, wide: int, rows: int, key_block: int) -> tuple[int, int, int, int]:
+def _tile(q: Tensor, count: int, wide: int, is_ragged: bool, rows: int, key_block: int) -> tuple[int, int, int, int]:
     """Rows, keys, warps and stages, cut down to what fits in registers and in shared memory."""
     is_float = q.dtype is torch.float32
     rows = min(rows or 64, max(16, power_of_two(count)), 16 if is_float else 16384 // wide)
     is_hopper = card_of(q).generation >= 9  # Its tensor cores read the keys from shared memory, not from registers.
-    key_block = key_block or (128 if rows == 16 else 64 if wide <= (128 if is_hopper else 64) else 32)
+    is_narrow = wide <= (128 if is_hopper and not is_ragged else 64)  # Ragged rows take a pointer for each value.
+    key_block = key_block or (128 if rows == 16 else 64 if is_narrow else 32)
     key_block = min(key_block, max(16, (2048 if is_float else 16384) // wide))
     spare = shared_bytes(q) - rows * (wide + key_block) * 4
     stages = max(1, min(3, spare // (key_block * (2 * wide * q.element_size() + 4 * rows))))

@@ -64,7 +64,7 @@ def chunked_scan_kernel(
     decays += line * tl.cdiv(length, CHUNK) * 2 * CHUNK
     out += (row * length * heads + head) * WIDTH
     kind: tl.constexpr = tl.bfloat16 if NARROW else tl.float32
-    PRECISION: tl.constexpr = "tf32" if NARROW else "tf32x3"
+    PRECISION: tl.constexpr = "tf32" if NARROW else "tf32x3" if STATES <= 128 else "ieee"  # Split, they would spill.
     for chunk in range(tl.cdiv(length, CHUNK)):
         t = (chunk * CHUNK + offsets).to(tl.int64)
         shared, own = (t[:, None] < length) & (n[None, :] < SIZE), (t[:, None] < length) & (column < WIDTH)
@@ -103,14 +103,14 @@ def chunked_scan(
     *,
     chunk: Literal[0, 16, 32, 64] = 0,
     columns: Literal[0, 16, 32, 64] = 0,
-    warps: Literal[4, 8] = 4,
+    warps: Literal[0, 4, 8] = 0,
     stages: Literal[1, 2, 3] = 2,
 ) -> tuple[Tensor, Tensor]:
     """With s = softplus(step + bias), clamped: h = exp(s a) h + s x b, and y = h . c + skip x, token by token.
 
     x is [batch, tokens, heads, width], step [batch, tokens, heads], b and c [batch, tokens, groups, size], and a, skip
-    and bias [heads]. Returns y, in float32 if `wide`, and the last h, [batch, heads, width, size]. Two launches, with
-    all products on the tensor cores. The size is at most 256.
+    and bias [heads]. Returns y, in float32 if `wide`, and the last h, [batch, heads, width, size]. The size is at most
+    256. Two launches, whose products use the tensor cores in bfloat16, and otherwise up to a size of 128.
     """
     check_operands(x, step, a, b, c, skip, bias, state)
     (batch, length, heads, width), (groups, size) = x.shape, b.shape[2:]
@@ -125,7 +125,8 @@ def chunked_scan(
     # float16 would overflow where the model's float32 does not.
     is_narrow, deep = x.dtype == b.dtype == c.dtype == torch.bfloat16, max(16, power_of_two(size))
     room = (2048 if not is_narrow else 8192 if card_of(x).generation >= 9 else 4096) // deep
-    tokens = max(16, min(int(chunk or 64), power_of_two(length), room))
+    usual = 64 if is_narrow and (card_of(x).generation == 9 or deep <= 32) else 32  # More would spill.
+    tokens = max(16, min(int(chunk or usual), power_of_two(length), room))
     filling = [count for count in (32, 64) if batch * heads * width // count >= 0.9 * card_of(x).processors]
     wanted = int(columns) or max(filling, default=16)
     across = max(16, min(wanted, power_of_two(width), room))
@@ -138,6 +139,7 @@ def chunked_scan(
         chunked_scan_kernel[(batch * heads * -(-width // across),)](
             out, last, *head_rows(x), *head_rows(b), *head_rows(c), decays, vector(skip, heads),
             state if state is None else state.contiguous(), length, heads, heads // groups, width, size, is_narrow,
-            deep, across, tokens, num_warps=warps, num_stages=stages, **early(x),
+            deep, across, tokens, num_warps=warps or (4 if is_narrow or deep <= 32 else 8), num_stages=stages,
+            **early(x),
         )  # fmt: skip
     return out, last

@@ -105,7 +105,8 @@ def mlp(
     """linear(activation(linear(x, up)), down) * factor + residual, in half precision, for rows of up to 256 values.
 
     With `scale`, x first passes a LayerNorm. `factor` is one row. The result is contiguous, and as wide as x.
-    Both widths are multiples of 8. Method 1 is one kernel, and is chosen from Hopper on. 2 is a call for each layer.
+    Both widths are multiples of 8. Method 1 is one kernel, and is chosen from Hopper on where its tile fits. 2 is a
+    call for each layer.
     """
     check_operands(x, up, up_bias, down, down_bias, factor, residual, scale, shift)
     activation_code(activation)
@@ -117,13 +118,13 @@ def mlp(
     out = x.new_empty(x.shape)
     if SHAPES_ONLY.get() or not out.numel():
         return out
-    if (method or (_FUSED if card_of(x).generation >= 9 else _APART)) == _APART:
-        normed = x if scale is None else layer_norm(x, scale, shift, eps)
-        return linear(linear(normed, up, up_bias, activation), down, down_bias, residual=residual, factor=factor)
-    head = max(16, power_of_two(width + 1) // 2)
+    head, card = max(16, power_of_two(width + 1) // 2), card_of(x)
     sides, count = (head, max(16, power_of_two(width - head))), x.numel() // width
     rows, deep, warps, stages = _TILES[(tile or (1 if width <= 128 else 4)) - 1]
-    stages = max(1, min(stages, (card_of(x).shared_bytes // (2 * sum(sides)) - rows - 8) // (2 * deep)))
+    stages = min(stages, (card.shared_bytes // (2 * sum(sides)) - rows - 8) // (2 * deep))
+    if (method or (_FUSED if card.generation >= 9 and stages > 0 else _APART)) == _APART:
+        normed = x if scale is None else layer_norm(x, scale, shift, eps)
+        return linear(linear(normed, up, up_bias, activation), down, down_bias, residual=residual, factor=factor)
     x, up, down = map(_matrix, (x, up, down))
     residual = None if residual is None else _matrix(residual.to(x.dtype).expand(out.shape))
     with on_device_of(x):
@@ -132,6 +133,6 @@ def mlp(
             *(described(up, deep, side) for side in sides), *(described(down, side, deep) for side in sides),
             *(None if residual is None else described(residual, rows, side) for side in sides),
             vector(up_bias, hidden), *(vector(item, width) for item in (down_bias, factor, scale, shift)), float(eps),
-            width, hidden, activation, rows, *sides, deep, num_warps=warps, num_stages=stages, **early(x),
+            width, hidden, activation, rows, *sides, deep, num_warps=warps, num_stages=max(1, stages), **early(x),
         )  # fmt: skip
     return out

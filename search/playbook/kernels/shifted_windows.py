@@ -118,7 +118,7 @@ def shifted_windows(
     if SHAPES_ONLY.get() or not out.numel():
         return out.transpose(1, 2)
     columns, deep, batch = max(16, power_of_two(tokens)), max(16, power_of_two(size)), count // windows
-    rows, period = min(columns, 64), windows if fill or mask is not None else 1
+    rows, period = min(columns, 4096 // columns), windows if fill or mask is not None else 1
     programs = windows * heads * -(-tokens // rows)
     together = int(images) or min(8, power_of_two(batch), power_of_two(batch * programs // (8 * card_of(q).processors)))
     terms = q.new_empty((period * heads, columns, columns), dtype=torch.promote_types(q.dtype, bias.dtype))
@@ -133,6 +133,6 @@ def shifted_windows(
         shifted_windows_kernel[(programs * -(-batch // together),)](
             out, *dense_rows(q), *dense_rows(k), *dense_rows(v), terms, batch, size**-0.5 if scale is None else scale,
             *cosine_terms(cosine, eps, heads), heads, size, tuple(layout), period, together, rows, columns, deep,
-            num_warps=4 if columns <= 128 else 8, num_stages=stages if columns <= 64 else 1, **early(q),
+            num_warps=4 if columns <= 64 else 8, num_stages=stages if columns <= 64 else 1, **early(q),
         )  # fmt: skip
     return out.transpose(1, 2)
