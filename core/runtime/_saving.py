@@ -139,7 +139,8 @@ def _share(borrower: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     for entry in list(_entries.values()):
         if entry.is_cpu and 0 <= (start := entry.data_ptr() - old) < storage.nbytes():
             with torch.inference_mode(entry.is_inference()):
-                entry.data = entry.new_empty(0).set_(_slice(storage, start, entry.nbytes), 0, entry.shape)
+                moved = _slice(storage, start, entry.nbytes)
+                entry.data = entry.new_empty(0).set_(moved, 0, entry.shape, entry.stride())
     return handle
 
 
