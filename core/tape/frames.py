@@ -16,11 +16,15 @@ FEW_REPEATS = 16
 _PLUMBING = ("kernelgrove.core.", "torch._", "torch.overrides", "torch.nn.modules.module")
 
 
+def is_of_the_model(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(_PLUMBING)
+
+
 def model_frames() -> list[FrameType]:
     """Those of the model's own code, from the innermost."""
     frames, frame = [], sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__") != "kernelgrove.core.tape.record":
-        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        if is_of_the_model(frame):
             frames.append(frame)
         frame = frame.f_back
     return frames

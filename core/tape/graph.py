@@ -53,6 +53,10 @@ class Notes:
     """It writes in place, calls into an object such as a cache, or must be true."""
     opaque: bool = False
     """It comes straight from an object that the tape does not enter."""
+    moving: bool = False
+    """It may differ from one call, or one module, to the next."""
+    uncertain: bool = False
+    """Its sizes may follow a rule that no recorded call shows."""
     mutated: bool = False
     """Its memory is written in place at some point, so it must not be moved, merged or fused."""
     restrided: bool = False
@@ -95,6 +99,8 @@ class Piece:
     constants: frozenset[float] = field(default=frozenset(), compare=False)
     clamps: frozenset[tuple[Any, Any]] = field(default=frozenset(), compare=False)
     """The bounds of each `clamp` of floating-point values. An infinite one is None."""
+    reach: int = field(default=0, compare=False)
+    """The largest count that it names and that is no size of its tensors: a capacity, a window or a period, perhaps."""
     weights: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
     """Those that it reads without being given them, by path."""
     unread: frozenset[int] = field(default=frozenset(), compare=False)

@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kernelgrove.core.tape.graph import Piece, Untapeable, plain_name
 from kernelgrove.core.tape.loops import Loop, lift_loop
+from kernelgrove.core.tape.sizes import sliced_dimensions
 from kernelgrove.core.tape.stand_ins import Spy, unwrap
 
 if TYPE_CHECKING:
@@ -162,8 +163,20 @@ def _observed(piece: Piece, root: nn.Module, args: Any, kwargs: Any) -> tuple[Pi
     weights = {held[key][0]: held[key][1] for key in seen.foreign if key in held}
     operators = seen.operators | ({"a tensor of unknown origin"} if len(weights) < len(seen.foreign) else set())
     constants, unread = frozenset(seen.constants), frozenset(seen.unread)
-    piece = replace(piece, clamps=frozenset(seen.clamps))
+    counts = {*seen.counts, *_named_counts(piece, root.get_submodule(piece.path), tree_leaves((args, kwargs)))}
+    counts -= {size for tensor in (*given, *weights.values()) for size in tensor.shape}
+    piece = replace(piece, clamps=frozenset(seen.clamps), reach=max(counts | seen.widths, default=0))
     return replace(piece, operators=frozenset(operators), constants=constants, weights=weights, unread=unread), result
+
+
+def _named_counts(piece: Piece, owner: nn.Module, arguments: list[Any]) -> list[int]:
+    """Those that Python may compare with a length, out of torch's sight."""
+    function = inspect.unwrap(getattr(piece.function, "func", piece.function))
+    if (code := getattr(function, "__code__", None)) is None:
+        return []
+    known = function.__globals__ | vars(owner)
+    numbers = (*arguments, *(function.__defaults__ or ()), *code.co_consts, *map(known.get, code.co_names))
+    return [abs(number) for number in numbers if type(number) is int]
 
 
 def _refuse_layers(module: nn.Module, args: Any) -> None:
@@ -177,6 +190,10 @@ class _Observer(TorchFunctionMode):
         self.operators: set[str] = set()
         self.constants: set[float] = set()
         self.clamps: set[tuple[Any, Any]] = set()
+        self.counts: set[int] = set()
+        """The integers that tensors are compared with."""
+        self.widths: set[int] = set()
+        """Of the slices that reach past the end."""
         self.foreign: dict[int, torch.Tensor] = {}
         self.unread = set(map(id, given))
         self._own = WeakIdKeyDictionary()
@@ -193,6 +210,10 @@ class _Observer(TorchFunctionMode):
             self.operators.add(plain_name(name))
             if name == "clamp":
                 self._note_clamp(*args, **(kwargs or {}))
+        if name in ("lt", "le", "gt", "ge"):
+            self.counts.update(leaf for leaf in leaves if type(leaf) is int)
+        elif name == "getitem":
+            self._note_slices(*args)
         if not name.startswith("new_") and not name.endswith("_like"):
             self.unread.difference_update(map(id, leaves))
         for leaf in leaves:
@@ -202,6 +223,12 @@ class _Observer(TorchFunctionMode):
                 self.constants.add(leaf)
         self._own.update((tensor, None) for tensor in made if id(tensor) not in self.foreign)
         return result
+
+    def _note_slices(self, tensor: torch.Tensor, index: Any) -> None:
+        for dim, part in sliced_dimensions(index, tensor.ndim):
+            start, stop = (end if type(end) is int else 0 for end in (part.start, part.stop))
+            if max(abs(start), abs(stop)) > tensor.shape[dim]:
+                self.widths.add(abs(stop - start))
 
     def _note_clamp(self, input: Any, min: Any = None, max: Any = None) -> None:
         if not all(bound is None or type(bound) in (int, float) for bound in (min, max)):

@@ -22,6 +22,7 @@ MOVES = CASTS | {
 PRODUCTS = frozenset({"add", "radd", "iadd", "addcmul", "mul", "rmul", "imul", "neg", "matmul", "einsum", "sum"})
 _TOLERANCE = 5e-5
 _MOST_ELEMENTS = 1 << 24
+LONG, _LONGEST = 70, 4200  # Tokens of the last probe: usually, and at most.
 
 Sizes = Mapping[str, int]
 
@@ -75,6 +76,7 @@ def identify(tape: Tape, step: Node, computation: Computation, variants: Sequenc
     outputs = _outputs(step)
     if not piece.operators <= set(computation.operators) or len(outputs) > len(computation.results):
         return None
+    longest = max(LONG, piece.reach + 6)
     if not all(is_tensor(node) or op(node) == "size" for node in step.all_input_nodes):
         return None  # Its behaviour depends on a number, which a probe would take for a constant.
     weights = [_weight(tape, step, path, tensor) for path, tensor in piece.weights.items()]
@@ -82,12 +84,14 @@ def identify(tape: Tape, step: Node, computation: Computation, variants: Sequenc
     roles, tokens = computation.inputs, next(iter(computation.small))
     probes = [_Probe(step, computation, *found) for found in _castings([*given, *weights], roles, {})]
     for small in (computation.small, {tokens: computation.small[tokens]}):
+        if longest > (_LONGEST if small is computation.small else LONG):
+            return None  # No probe that is affordable would show what happens past its reach.
         takes: dict[object, bool] = {}
         for probe in probes:
             sizes = {letter: small.get(letter, size) for letter, size in probe.real.items()}
             shapes = tuple(tuple(map(sizes.get, layout)) for _, layout in probe.casting.values())
             takes[shapes] = takes.get(shapes, True) and probe.run(sizes, scale=1)
-            if takes[shapes] and (found := probe.best_of(variants, sizes)):
+            if takes[shapes] and (found := probe.best_of(variants, sizes, longest)):
                 variant, orders = found
                 inputs = {n: permuted(tape, step, t, roles[n].order(form)) for n, (t, form) in probe.casting.items()}
                 results = [(out, order) if out else None for out, order in zip(outputs, orders, strict=True)]
@@ -177,11 +181,13 @@ class _Probe:
         self.results = tree_leaves(result)
         return True
 
-    def best_of(self, variants: Sequence[Mapping[str, Any]], sizes: Sizes) -> tuple[Any, list[list[int]]] | None:
-        """Tiny values tell one epsilon from another, and more tokens reach a second chunk."""
+    def best_of(
+        self, variants: Sequence[Mapping[str, Any]], sizes: Sizes, longest: int
+    ) -> tuple[Any, list[list[int]]] | None:
+        """Tiny values tell one epsilon from another, and more tokens reach a second chunk, or a limit."""
         tokens = next(iter(self.computation.small))
         fitting = [(variant, orders) for variant in variants if (orders := self._orders(variant))]
-        for scale, count in ((1e-3, sizes[tokens]), (4, sizes[tokens]), (1, 70)):
+        for scale, count in ((1e-3, sizes[tokens]), (4, sizes[tokens]), (1, longest)):
             if not (fitting and self.run({**sizes, tokens: count}, scale)):
                 return None
             fitting = [(variant, orders) for variant, orders in fitting if self._orders(variant) == orders]

@@ -3,12 +3,16 @@
 import dataclasses
 import inspect
 import operator
-from collections import OrderedDict
+import pickle
+import random
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.fx import Node
@@ -16,12 +20,14 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.runtime._capturable import scripts_as_python
+from kernelgrove.core.runtime._code import is_builtin
 from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, is_tensor, notes, value
 from kernelgrove.core.tape.pieces import Again, Cuts, cutting
+from kernelgrove.core.tape.printer import can_check_early
 from kernelgrove.core.tape.recorder import Recorder
 from kernelgrove.core.tape.sizes import resolve_sizes
 from kernelgrove.core.tape.spelling import is_literal
-from kernelgrove.core.tape.stand_ins import Spy, map_leaves
+from kernelgrove.core.tape.stand_ins import Size, Spy, map_leaves
 from kernelgrove.core.tape.tidy import tidy
 
 
@@ -67,12 +73,31 @@ def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
             raise recorder.refusal or Untapeable(f"it cannot run on the tape: {error}") from error
         if recorder.refusal:
             raise recorder.refusal
-        if _outline(module, watched) != before:
+        if list(map(id, _outline(module, watched))) != list(map(id, before)):
             raise Untapeable("it changes its own attributes, or a container that it is given")
         if _random_state() != random_state:
             raise Untapeable("it draws random numbers")
         recorder.step("output", "output", (_opened(recorder.tape, result),))
+    _guard_what_objects_held(recorder.tape)
     return recorder.tape
+
+
+def _guard_what_objects_held(tape: Tape) -> None:
+    """The tape cannot see `is None`, and takes a tensor's dtype and rank for fixed, so all must be as they were.
+
+    Once the call has changed something, a read that is used goes unguarded: a None there raises.
+    """
+    for node in list(tape.graph.nodes):
+        if not notes(node).opaque or node.target not in (getattr, operator.getitem) or is_literal(value(node)):
+            continue
+        if not isinstance(value(node.args[0]), tuple) and (can_check_early(node) or not node.users):
+            default = [None] * (node.target is getattr)
+            again = tape.add(node, node.target, *node.args, *default, like=value(node))
+            notes(again).opaque = True
+            tape.guard(node, tape.add(node, operator.is_not, again, None))
+            for name in ("dtype", "ndim") if is_tensor(node) else ():
+                fact = tape.add(node, getattr, again, name)
+                tape.guard(node, tape.add(node, operator.eq, fact, value(fact)))
 
 
 def _opened(tape: Tape, result: Any) -> Any:
@@ -171,11 +196,31 @@ def _leave(recorder: Recorder, module: nn.Module, args: Any, result: Any) -> Non
         scope.touched = True
 
 
-def _outline(root: nn.Module, call: Call) -> Any:
-    """The identity of everything that the module and the call hold, through lists and dicts."""
-    return map_leaves([call.args, call.kwargs, *(dict(vars(module)) for module in root.modules())], id)
+def _outline(root: nn.Module, call: Call) -> list[Any]:
+    """Everything that the module and the call hold, and the tensors in the globals that each `forward` names."""
+    forwards = dict.fromkeys(inspect.unwrap(type(module).forward) for module in root.modules())
+    named = [f.__globals__.get(name) for f in forwards if inspect.isfunction(f) for name in f.__code__.co_names]
+    own = [item for holder in (call.args, call.kwargs, *map(vars, root.modules())) for item in _held(holder)]
+    return own + [item for item in _held(named) if issubclass(type(item), torch.Tensor)]
 
 
-def _random_state() -> list[bytes]:
+def _held(holder: Any, depth: int = 5) -> Iterator[Any]:
+    """What lies in containers and plain objects, at any depth that matters."""
+    kind = type(holder)  # `isinstance` would ask a stand-in.
+    if issubclass(kind, dict):
+        items = [*holder, *dict.values(holder)]
+    elif issubclass(kind, (tuple, list, set, deque)):
+        items = list(holder)
+    elif kind in (Spy, Size) or callable(holder) or issubclass(kind, torch.Tensor):
+        return
+    else:
+        is_own = kind is SimpleNamespace or not is_builtin(kind.__module__)
+        items = list(getattr(holder, "__dict__", {}).values()) if is_own else []
+    for item in items if depth else ():
+        yield item
+        yield from _held(item, depth - 1)
+
+
+def _random_state() -> list[Any]:
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return [state.numpy().tobytes() for state in states]
+    return [*(state.numpy().tobytes() for state in states), random.getstate(), pickle.dumps(np.random.get_state())]

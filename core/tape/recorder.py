@@ -93,6 +93,9 @@ class Recorder(TorchFunctionMode):
             result = call(target, unwrap(args), unwrap(kwargs or {}))
             # An object may hand back the very tensor that it was given, and something else next time.
             result = map_leaves(result, _alias) if type(result) is tuple else _alias(result)
+        except Exception as error:  # The module may catch it, and no guard could tell when it comes again.
+            self.refusal = Untapeable(f"an object that it is given raises {type(error).__name__}")
+            raise
         finally:
             self.paused = False
         return None if effect == "write" else self.bind(node, result)

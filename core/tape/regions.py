@@ -9,9 +9,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from kernelgrove.core.tape.graph import CASTS, ancestors, call, is_tensor, is_weight, notes, op, users, value
+from kernelgrove.core.tape.sizes import clips
 
 ARITHMETIC = CASTS | {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "contiguous"}
-_SCALES = (1e-3, 1.0, 8.0)
+_SCALES = (1e-3, 1.0, 8.0, 1e-8)
 _FARTHEST = 7
 
 
@@ -116,6 +117,8 @@ def region_between(
     inner = [step for step in steps if step is not output and _follows(step, source, allowed)]
     if not steps or any(notes(node).mutated or notes(node).effect for node in (*steps, *sides, source)):
         return None
+    if any(map(clips, steps)):
+        return None  # No probe is long enough to show what it drops.
     if any(type(value(n)) is int for step in steps if op(step) in ARITHMETIC for n in step.all_input_nodes):
         return None  # Its behaviour depends on a size, which a probe would take for a constant.
     if any(user not in steps and not _reads_only_dtype(user, step) for step in inner for user in users(step)):

@@ -29,7 +29,7 @@ _BINARY = {
 }  # fmt: skip
 _COMPARISONS = {
     operator.eq: ast.Eq, operator.ne: ast.NotEq, operator.lt: ast.Lt, operator.le: ast.LtE, operator.gt: ast.Gt,
-    operator.ge: ast.GtE, operator.is_: ast.Is,
+    operator.ge: ast.GtE, operator.is_: ast.Is, operator.is_not: ast.IsNot,
 }  # fmt: skip
 _UNARY = {operator.neg: ast.USub, operator.invert: ast.Invert}
 FUNCTION_BESIDE = Kernel("originals", "function_beside")
@@ -51,6 +51,10 @@ def public_name(function: Any) -> str:
             found = getattr(namespace, name, None)
             # Pooling functions are wrappers that choose between two hidden ones.
             if found is function or (namespace is F and function.__module__ == F.__name__ and found):
+                return f"{prefix}.{name}"
+    for prefix, namespace in _NAMESPACES.items():
+        for name, found in vars(namespace).items():
+            if found is function and not name.startswith("_"):
                 return f"{prefix}.{name}"
     raise Untapeable(f"`{function.__name__}` has no public name")
 
@@ -98,13 +102,14 @@ class Speller:
             return ast.UnaryOp(_UNARY[target](), args[0])
         if target in (operator.getitem, operator.setitem):
             return ast.Subscript(args[0], args[1])
-        if target in (getattr, setattr):
+        if target is setattr or (target is getattr and len(args) == 2):
             return _attribute(args[0], str(node.args[1]))
         if target is operator.contains:
             return ast.Compare(args[1], [ast.In()], [args[0]])
         if target is size:
             return ast.Subscript(ast.Attribute(args[0], "shape"), args[1])
-        name = target.__name__ if isinstance(target, Kernel) or target is bool else public_name(target)
+        is_named = isinstance(target, Kernel) or target in (bool, hasattr, getattr)
+        name = target.__name__ if is_named else public_name(target)
         return self._call(parse(name), args, node)
 
     def value(self, item: Any) -> ast.expr:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Node
 
-from kernelgrove.core.tape.graph import Untapeable, value
+from kernelgrove.core.tape.frames import is_of_the_model
+from kernelgrove.core.tape.graph import Untapeable, notes, value
 
 if TYPE_CHECKING:
     from kernelgrove.core.tape.recorder import Recorder
@@ -96,9 +97,15 @@ class Spy:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        frame = sys._getframe(1)
+        # The runtime guards the class of an argument, but not of its parts.
+        if notes(self._step).opaque and "isinstance" in frame.f_code.co_names and is_of_the_model(frame):
+            self._recorder.touch(getattr, (self._recorder.touch(getattr, (self, "__class__")), "__name__"))
         return type(value(self._step))
 
     def __getattr__(self, name: str) -> Any:
+        if not name.startswith("__") and not hasattr(value(self._step), name):
+            self._recorder.touch(hasattr, (self, name))  # A later call may find it there.
         if callable(getattr(value(self._step), name)):
             return lambda *args, **kwargs: self._recorder.touch(name, (self, *args), kwargs, "call")
         return self._recorder.touch(getattr, (self, name))

@@ -97,7 +97,7 @@ def _plain_form(write: Node) -> Any:
         target = _SIGNS[name]
     elif "inplace" not in write.kwargs:
         owner = torch.Tensor if isinstance(target, str) else F if hasattr(F, name[:-1]) else torch
-        if not name.endswith("_") or name.endswith("__") or not hasattr(owner, name[:-1]):
+        if not name.endswith("_") or name.endswith("__") or not callable(getattr(owner, name[:-1], None)):
             return None
         target = name[:-1] if isinstance(target, str) else getattr(owner, name[:-1])
     kwargs = {key: item for key, item in write.kwargs.items() if key != "inplace"}
@@ -123,7 +123,8 @@ def _share_repeats(tape: Tape) -> None:
     seen: dict[str, Node] = {}
     for node in list(tape.graph.nodes):
         plain = op(node) in _VIEWS or notes(node).effect == "guard" or type(value(node)) in (int, bool)
-        if plain and op(node) and not notes(node).mutated:
+        is_written = is_tensor(node) and any(notes(n).mutated for n in (node, *node.all_input_nodes))
+        if plain and op(node) and not is_written:
             key = repr((op(node), map_arg((node.args, node.kwargs), str)))
             if (first := seen.setdefault(key, node)) is not node:
                 tape.forward_uses(node, first)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from kernelgrove.core.tape.graph import argument, is_tensor, notes, op, run, value
+from kernelgrove.core.tape.sizes import clips
 
 MOVES = frozenset(
     {"reshape", "permute", "transpose", "contiguous", "roll", "flatten", "unflatten", "unsqueeze", "squeeze", "getitem"}
@@ -43,7 +44,7 @@ def row_labels(labels: Tensor | None) -> Tensor | None:
 def source_of(step: Node) -> Node | None:
     """The tensor whose rows the step moves or maps."""
     tensors = [node for node in step.all_input_nodes if type(value(node)) is not int]
-    if notes(step).mutated or not tensors or tensors[0] is not argument(step, 0, "input"):
+    if notes(step).mutated or clips(step) or not tensors or tensors[0] is not argument(step, 0, "input"):
         return None
     is_move = op(step) in MOVES | _PARTS and len(tensors) == 1
     return tensors[0] if is_move or op(step) in ("linear", "normalize") or _is_scaling(step, tensors) else None

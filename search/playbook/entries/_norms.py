@@ -25,8 +25,9 @@ def find_norms(tape: Tape, variants: Variants, most_weights: int) -> Iterator[tu
 
 
 def epsilons(region: Region) -> list[float]:
-    """Those that the region names, and the default of torch's own norms."""
-    return [*sorted(constant for constant in region.constants if 0 < constant < 0.1), 1e-5]
+    """Those that the region names, the default of torch's own norms, and the squares of bounds outside the root."""
+    named = sorted(constant for constant in region.constants if 0 < constant < 0.1)
+    return [*named, 1e-5, *(constant**2 for constant in named if 1e-18 < constant < 1e-9)]
 
 
 def replace_norm(tape: Tape, region: Region, alone: Kernel, with_sum: Kernel, *args: Any, **kwargs: Any) -> Node:

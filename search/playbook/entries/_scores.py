@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from kernelgrove.core.tape.graph import CASTS, Kernel, Tape, ancestors, argument, is_tensor, notes, only_user, op, value
 from kernelgrove.core.tape.printer import can_check_early
-from kernelgrove.core.tape.sizes import is_constant
+from kernelgrove.core.tape.sizes import is_fixed
+from kernelgrove.core.training.calls import TrainingCall
 from kernelgrove.search.playbook.kernels.regrouped import regrouped
 
 _SWALLOWS_SCORES = -1e30  # Adding such a fill gives what filling gives, in a row that is all masked too.
@@ -134,8 +135,7 @@ def _last_product(node: Node) -> list[int]:
 
 def _number(item: Any) -> float | None:
     if is_tensor(item):
-        is_fixed = value(item).ndim == 0 and all(op(n) not in ("size", "numel") for n in ancestors(item))
-        return float(value(item)) if is_fixed and is_constant(item) else None
+        return float(value(item)) if value(item).ndim == 0 and is_fixed(item) else None
     return float(item) if type(item) in (int, float) else None
 
 
@@ -181,11 +181,20 @@ def build_mask(tape: Tape, scores: Scores, before: Node) -> Node | None:
             total = tape.add(before, torch.where, mask.tensor, *choices)
         else:
             return None
-    if value(total).dtype != dtype:
-        if (value(total).to(dtype).isinf() != value(total).isinf()).any():
+    if dtype != torch.float32 and not all(_fits(mask, dtype) for mask in masks):
+        if isinstance(tape.call, TrainingCall):  # Only the kernels for inference read a mask that is wider.
             return None
+        dtype = torch.float32
+    if value(total).dtype != dtype:
         total = tape.add(before, "to", total, dtype)
     return _two_dimensions(tape, total, before)
+
+
+def _fits(mask: Mask, dtype: torch.dtype) -> bool:
+    """Whatever values were recorded: a bias by position is small in short calls, and rounds badly in long ones."""
+    if mask.fill is None:
+        return value(mask.tensor).dtype in (dtype, torch.bool)
+    return not -math.inf < mask.fill < torch.finfo(dtype).min
 
 
 def _ungrouped(tape: Tape, mask: Mask, q: Node, before: Node) -> Node:
@@ -204,6 +213,6 @@ def _guard_rows(tape: Tape, shown: Node, before: Node) -> bool:
     condition = tape.add(before, "all", tape.add(before, "any", shown, -1))
     if not value(condition) or not can_check_early(condition) or notes(shown).mutated:
         return False
-    if tape.free or not is_constant(shown):
+    if not is_fixed(shown):
         tape.guard(before, condition)
     return True

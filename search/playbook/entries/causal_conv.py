@@ -63,9 +63,10 @@ def _keeps_start(cut: Node, x: Node, reach: int) -> bool:
     if not (isinstance(index, tuple) and index[:-1] in ((...,), (slice(None),) * 2) and isinstance(index[-1], slice)):
         return False
     start, stop, step = index[-1].start, index[-1].stop, index[-1].step
-    # The calls show that the lengths agree. That proves nothing of a tensor whose length a cache decides.
+    # The calls show that the lengths agree. That proves nothing of a length that a cache or a window decides.
     is_sure = stop == -reach or (op(stop) == "size" and stop.args == (x, 2))
-    return not (start or step) and (is_sure or not any(notes(node).opaque for node in ancestors(x)))
+    is_hidden = any(notes(node).opaque for node in ancestors(x)) or (isinstance(stop, Node) and notes(stop).uncertain)
+    return not (start or step) and (is_sure or not is_hidden)
 
 
 def _feeds_scan(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from kernelgrove.core.tape.graph import Piece, Tape, alike, notes, only_user, op, value
-from kernelgrove.core.tape.probes import MOVES, PRODUCTS, Computation, Match, Role, Sizes, identify
+from kernelgrove.core.tape.probes import LONG, MOVES, PRODUCTS, Computation, Match, Role, Sizes, identify
 from kernelgrove.search.playbook.entries import Language, fits_kernel, kernel
 from kernelgrove.search.playbook.entries._activations import ACTIVATIONS, POINTWISE
 from kernelgrove.search.playbook.entries._epilogues import other_operand
@@ -45,6 +45,8 @@ def reference(
 
 def _distinct_experts(noise: Tensor, sizes: Sizes) -> Tensor:
     draws = torch.rand(len(noise), sizes["e"], generator=torch.Generator().manual_seed(0))
+    if len(noise) >= LONG:  # One expert gets every token, which shows whether it has a capacity.
+        draws[:, 0] = -1
     return draws.argsort(-1)[:, : sizes["k"]]
 
 

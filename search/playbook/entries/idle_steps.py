@@ -14,7 +14,7 @@ STAGE = 18
 def rewrite(tape: Tape, language: Language) -> None:
     for node in tape.find("mul", "div", "pad"):
         source = argument(node, 0, "input")
-        is_copy = fits_kernel(node, source) and alike(node, source) and _is_idle(tape, node)
+        is_copy = fits_kernel(node, source) and alike(node, source) and _is_idle(node)
         if is_copy and (_is_unshared(tape, source) or _stays_inside(tape, node, source)):
             notes(source).restrided |= value(source).stride() != value(node).stride()
             tape.replace(node, source)
@@ -30,11 +30,11 @@ def rewrite(tape: Tape, language: Language) -> None:
             tape.replace(node, first, [first])
 
 
-def _is_idle(tape: Tape, node: Node) -> bool:
+def _is_idle(node: Node) -> bool:
     if op(node) != "pad":
         return not node.kwargs and type(node.args[1]) in (int, float) and value(node.args[1]) == 1
     sides = argument(node, 1, "pad")
-    return all(value(side) == 0 and not (tape.free and isinstance(side, Node)) for side in sides)
+    return all(value(side) == 0 and not (isinstance(side, Node) and notes(side).moving) for side in sides)
 
 
 def _is_unshared(tape: Tape, source: Node) -> bool:

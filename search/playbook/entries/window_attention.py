@@ -41,7 +41,7 @@ def _cosine(q: Node, k: Node) -> tuple[tuple[Node, Node], dict[str, Any]] | None
 def _are_windows(tape: Tape, q: Node, k: Node, v: Node) -> bool:
     """Only their number may be free."""
     shapes = {shape[1:] for node in (q, k, v) for shape in notes(node).sizes}
-    is_known = not tape.free or len(notes(v).sizes) > 1
+    is_known = (not tape.free or len(notes(v).sizes) > 1) and not notes(v).uncertain
     _, _, tokens, size = value(q).shape
     is_alike = len(shapes) <= 1 and value(q).shape == value(k).shape == value(v).shape
     return is_known and is_alike and 1 < tokens <= _MOST_KEY_BYTES // value(q).element_size() and size <= _WIDEST_HEAD

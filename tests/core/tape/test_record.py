@@ -1,3 +1,7 @@
+import random
+from collections import deque
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +80,103 @@ def test_a_window_longer_than_every_sample_still_applies(printed):
     code = printed(recorded(module, *rows(5, 7)))
     x = torch.randn(2, 40, 8)
     assert torch.equal(code.forward(module, x), module(x))
+
+
+def mean(y):
+    return y.sum(1) / y.shape[1]
+
+
+def restored(self, x):
+    up = F.interpolate(F.max_pool1d(x.mT, 2), scale_factor=2)
+    return F.pad(up, (0, x.shape[1] - up.shape[2]))
+
+
+@pytest.mark.parametrize(
+    ("forward", "seen", "unseen"),
+    [
+        (lambda self, x: mean(F.pad(x, (0, 0, 0, -x.shape[1] % 8))), (5, 7), 11),
+        (lambda self, x: mean(F.pad(x, (0, 0, 0, -x.shape[1] % 8))), (8, 16), 11),
+        (lambda self, x: mean(x[:, ::16]), (5, 7), 40),
+        (lambda self, x: mean(x[:, torch.arange(0, x.shape[1], 16)]), (5, 7), 40),
+        (lambda self, x: mean(F.avg_pool1d(x.mT, 8, ceil_mode=True).mT), (5, 7), 40),
+        (lambda self, x: mean(self.table[:, : x.shape[1]]), (20, 30), 4),
+        (restored, (8, 16), 11),
+    ],
+)
+def test_a_size_that_is_rounded_is_not_taken_for_what_the_samples_gave(printed, forward, seen, unseen):
+    module, (x,) = Does(forward, table=(1, 16, 8)), rows(unseen)[0]
+    code = printed(recorded(module, *rows(*seen)))
+    assert code.serves(module, x)
+    assert torch.equal(code.forward(module, x), module(x))
+
+
+def test_a_slice_of_a_table_is_as_long_as_asked_only_up_to_its_end(printed):
+    module = Does(lambda self, x: mean(self.table[:, : x.shape[1]]), table=(1, 16, 8))
+    code = printed(recorded(module, *rows(5, 7)))
+    assert [code.serves(module, *args) for args in rows(16, 17)] == [True, False]
+
+
+def test_a_rank_that_a_size_of_one_would_change_is_guarded(printed):
+    module, (x,) = Does(lambda self, x: x * x[:, 1:].squeeze(1).dim()), rows(2)[0]
+    assert torch.equal(printed(recorded(module, *rows(5, 7))).forward(module, x), module(x))
+
+
+def test_a_size_that_follows_from_a_layers_own_number_is_read(printed):
+    def forward(self, x):
+        return mean(x[:, : self.count])
+
+    code = printed(Recording(Does(forward, count=2), (Call(args := rows(5)[0]),), indices=("count",)))
+    assert torch.equal(code.forward(other := Does(forward, count=3), *args), other(*args))
+
+
+@pytest.mark.parametrize(
+    ("forward", "seen", "unseen"),
+    [
+        (lambda self, x, state: x + getattr(state, "last", 0), {}, {"last": torch.ones(3)}),
+        (lambda self, x, state: x + getattr(state, "last", 0), {"last": torch.ones(3)}, {}),
+        (lambda self, x, state: x * (2 if state.last is None else 3), {"last": torch.ones(3)}, {"last": None}),
+        (lambda self, x, state: x.to(state.last.dtype), {"last": torch.ones(3).half()}, {"last": torch.ones(3)}),
+        (lambda self, x, s: x * isinstance(s.part, range), {"part": SimpleNamespace()}, {"part": range(2)}),
+        (
+            lambda self, x, s: x + sum(p.sum() for p in s.keys.split(8)),
+            {"keys": torch.ones(4)},
+            {"keys": torch.ones(9)},
+        ),
+    ],
+)
+def test_an_object_that_holds_something_else_is_turned_away(printed, forward, seen, unseen):
+    module, x = Does(forward), torch.randn(3)
+    code = printed(recorded(module, (x, SimpleNamespace(**seen))))
+    assert [code.serves(module, x, SimpleNamespace(**held)) for held in (seen, unseen)] == [True, False]
+
+
+def test_an_exception_from_an_object_ends_the_tape_though_it_is_caught():
+    def forward(self, x, cache):
+        try:
+            return cache.update(x, 2)
+        except IndexError:
+            return x
+
+    with pytest.raises(Untapeable, match="raises IndexError"):
+        record(recorded(Does(forward), (torch.randn(1, 4), Cache(2))))
+
+
+def test_a_lookup_is_repeated_after_a_write(printed):
+    def forward(self, x, read, written):
+        y = x * 2
+        before = y[read]
+        y[written] = 0
+        return before + y[read]
+
+    module, x, first, second = Does(forward), torch.randn(4, 3), torch.tensor([0]), torch.tensor([1])
+    code = printed(recorded(module, (x, first, second)))
+    assert torch.equal(code.forward(module, x, second, second), module(x, second, second))
+
+
+@pytest.mark.parametrize("forward", [lambda self, x: F.logsigmoid(x), lambda self, x: x.sin().requires_grad_(False)])
+def test_functions_with_misleading_names_are_printed(printed, forward):
+    module, x = Does(forward), torch.randn(3)
+    assert torch.equal(printed(recorded(module, (x,))).forward(module, x), module(x))
 
 
 def test_a_size_that_varied_only_on_another_path_is_pinned(printed):
@@ -159,7 +260,7 @@ def swallows(self, x):
         return x
 
 
-OUTSIDE = torch.ones(3)
+OUTSIDE, KEPT = torch.ones(3), []
 
 
 @pytest.mark.parametrize(
@@ -170,6 +271,10 @@ OUTSIDE = torch.ones(3)
         (swallows, "depends on the data"),
         (lambda self, x: x + OUTSIDE, "unknown origin"),
         (lambda self, x: x + torch.rand(3), "random"),
+        (lambda self, x: x * (random.random() < 0.9), "random"),
+        (lambda self, x: counts(self.state, x), "changes its own attributes"),
+        (lambda self, x: appends(self.state, x), "changes its own attributes"),
+        (lambda self, x: KEPT.append(x) or x, "changes its own attributes"),
         (counts, "changes its own attributes"),
         (appends, "changes its own attributes"),
         (lambda self, x: sum(x.sin() for _ in range(1000)), "long loop"),
@@ -177,7 +282,8 @@ OUTSIDE = torch.ones(3)
 )
 def test_what_straight_code_cannot_repeat_ends_the_tape(forward, reason):
     with pytest.raises(Untapeable, match=reason):
-        record(recorded(Does(forward, count=0, seen=[]), (torch.randn(3),)))
+        state = SimpleNamespace(count=0, seen=deque())
+        record(recorded(Does(forward, count=0, seen=[], state=state), (torch.randn(3),)))
 
 
 def test_odd_names_and_strings_stay_text(printed):

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,6 +76,36 @@ def test_grouped_heads_are_shared_only_in_the_order_that_attention_means(tmp_pat
     args = (qkv(5)[0], *qkv(5, (2, 2))[1:])
     assert "grouped_heads" in rewritten(attend(lambda x: x.repeat_interleave(2, 1)), args, folder=tmp_path).recipe
     assert "grouped_heads" not in rewritten(attend(lambda x: x.repeat(1, 2, 1, 1)), args, folder=tmp_path).recipe
+
+
+def test_a_window_behind_the_copies_of_grouped_heads_is_kept(tmp_path):
+    def forward(self, q, k, v):
+        k, v = (heads.repeat_interleave(2, 1)[:, :, -16:] for heads in (k, v))
+        return (q @ k.mT).softmax(-1) @ v
+
+    first, second, long = ((qkv(length)[0], *qkv(length, (2, 2))[1:]) for length in (5, 7, 40))
+    rewritten(Does(forward), first, second, at=[long], folder=tmp_path)
+
+
+def test_a_mask_that_is_causal_only_while_the_cache_is_empty_is_proved(tmp_path):
+    def forward(self, q, k, v, cache):
+        past, length = cache.k.shape[2], q.shape[2]
+        k, v = torch.cat([cache.k, k], 2), torch.cat([cache.v, v], 2)
+        hidden = torch.ones(length, past + length, dtype=torch.bool).triu(past + 1)
+        return (q @ k.mT).masked_fill(hidden, -INF).softmax(-1) @ v
+
+    empty, filled = (SimpleNamespace(k=qkv(past)[0], v=qkv(past)[0]) for past in (0, 5))
+    code = functions(rewritten(module := Does(forward), (*qkv(5), empty), folder=tmp_path).candidate, tmp_path)
+    assert not code.serves(module, *qkv(5), filled)
+
+
+def test_a_bias_that_is_added_in_float32_is_not_rounded(tmp_path):
+    def forward(self, q, k, v):
+        return ((q @ k.mT).float() * 0.3 + torch.arange(k.shape[2]) * 0.84).softmax(-1).to(q.dtype) @ v
+
+    first, second, long = ([t.half() for t in (qkv(3, (2, 2))[0], *qkv(n, (2, 2))[1:])] for n in (5, 7, 1500))
+    assert "attention" in rewritten(Does(forward), first, second, at=[long], folder=tmp_path, tolerance=1e-2).recipe
+    assert "softmax" not in on_triton(Does(forward), first, second, at=[long], folder=tmp_path)
 
 
 def test_attention_whose_weights_are_returned_is_not_fused():

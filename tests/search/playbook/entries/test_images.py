@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -213,3 +215,8 @@ def test_on_a_gpu_a_norm_reads_the_parts_of_a_concatenation_that_nothing_else_ne
     module = Does(forward, conv=nn.Conv2d(16, 32, 1), other=nn.Conv2d(32, 16, 1), norm=norm(48))
     source = on_triton(module, pixels(2), pixels(3), folder=tmp_path, at=[pixels(1)])
     assert ("joined_norm(" in source) == ("cat(" not in source) != is_read_twice
+
+
+def test_a_padding_by_nothing_stays_where_another_layer_pads_by_more():
+    module = Does(lambda self, x: F.pad(x.sin(), (self.shift, -self.shift)).cos(), shift=0)
+    assert not rewrite(replace(recorded(module, (torch.randn(2, 8),)), indices=("shift",)), "cpp", ["idle_steps"])

@@ -68,3 +68,8 @@ def test_the_residual_joins_the_norm_and_is_written_only_if_needed(tmp_path):
 def test_group_norm_takes_in_an_activation_that_it_knows(activation, name, tmp_path):
     module = Does(lambda s, x: activation(s.norm(x)), norm=nn.GroupNorm(2, 8))
     assert f'"{name}"' in rewritten(module, (torch.randn(2, 8, 5, 3),), folder=tmp_path).candidate.source
+
+
+def test_a_bound_on_the_norm_is_not_taken_for_an_epsilon_under_the_root(tmp_path):
+    module, x = Does(lambda s, x: F.normalize(x, dim=-1) * 8**0.5), torch.randn(2, 5, 8)
+    assert rewritten(module, (x,), at=[(x * 1e-6,), (x * 0,)], folder=tmp_path).recipe == ("rms_norm",)

@@ -30,11 +30,11 @@ def test_a_scan_with_a_clamp_that_no_probe_reaches_is_left_alone():
     assert matches("selective_scan", Mixer(), x) and not matches("selective_scan", Mixer(limit=1e4), x)
 
 
-def delta_rule(q, k, v, g, beta, erase=True):
+def delta_rule(q, k, v, g, beta, erase=True, period=None):
     q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
     state, outputs = q.new_zeros(*v.shape[:2], v.shape[3], k.shape[3]), []
     for t in range(q.shape[2]):
-        state = state * g[:, :, t, None, None].exp()
+        state = state * g[:, :, t].reshape(*q.shape[:2], 1, -1).exp() * (0 if period and not t % period else 1)
         error = v[:, :, t] - (state @ k[:, :, t, :, None])[..., 0] if erase else v[:, :, t]
         state = state + (beta[:, :, t, None] * error)[..., None] * k[:, :, t, None]
         outputs.append((state @ q[:, :, t, :, None])[..., 0])
@@ -45,6 +45,12 @@ def test_a_delta_rule_with_heads_first_matches_and_plain_linear_attention_does_n
     inputs = (*torch.randn(2, 2, 3, 9, 8), torch.randn(2, 3, 9, 4), -torch.rand(2, 3, 9), torch.rand(2, 3, 9))
     rewritten(Does(lambda self, *x: delta_rule(*x)), inputs, folder=tmp_path, recipe=["gated_delta_rule"])
     assert not matches("gated_delta_rule", Does(lambda self, *x: delta_rule(*x, erase=False)), *inputs)
+    assert not matches("gated_delta_rule", Does(lambda self, *x: delta_rule(*x, period=100)), *inputs)
+
+
+def test_a_delta_rule_may_decay_each_channel_of_the_keys_at_its_own_rate(tmp_path):
+    inputs = (*torch.randn(3, 2, 3, 9, 8), -torch.rand(2, 3, 9, 8), torch.rand(2, 3, 9))
+    rewritten(Does(lambda self, *x: delta_rule(*x)), inputs, folder=tmp_path, recipe=["gated_delta_rule"])
 
 
 CONVOLUTIONS = {
@@ -77,22 +83,28 @@ def test_other_depthwise_convolutions_are_left_alone(options, forward):
     assert not matches("causal_conv", Does(forward, conv=nn.Conv1d(5, 5, 4, groups=5, **options)), torch.randn(2, 5, 9))
 
 
+def test_a_convolution_that_is_cut_to_a_window_keeps_its_cut():
+    module = Does(lambda s, x: s.conv(x)[..., : x[..., :16].shape[2]], conv=nn.Conv1d(5, 5, 4, groups=5, padding=3))
+    assert not rewrite(recorded(module, *[(torch.randn(2, 5, n),) for n in (5, 7)]), "cpp", ["causal_conv"])
+
+
 def loop_over_experts(self, shares, x, chosen):
     out = torch.zeros_like(x)
     for expert in range(4):
-        token, rank = torch.where(chosen == expert)
+        token, rank = (places[: self.capacity] for places in torch.where(chosen == expert))
         hidden = F.gelu(x[token] @ self.second[expert], approximate="tanh") * (x[token] @ self.first[expert])
         hidden = hidden if self.limit is None else hidden.clamp(max=self.limit)
         out.index_add_(0, token, hidden @ self.third[expert] * shares[token, rank, None])
     return out
 
 
-def mixture(limit=None):
+def mixture(limit=None, capacity=None):
     def forward(self, x):
         largest, chosen = self.router(x).topk(2)
         return self.experts(largest.softmax(-1), x, chosen)
 
     experts = Does(loop_over_experts, first=(4, 8, 8), second=(4, 8, 8), third=(4, 8, 8), limit=limit)
+    experts.capacity = capacity
     return Does(forward, router=nn.Linear(8, 4), experts=experts)
 
 
@@ -102,8 +114,9 @@ def test_experts_in_three_stacks_and_a_softmax_after_the_choice_match(tmp_path):
     assert edit.recipe == ("experts", "routing") and '"gelu_tanh"' in edit.candidate.source
 
 
-def test_experts_with_a_clamp_are_left_alone():
-    assert not matches("experts", mixture(limit=1e6), torch.randn(8, 8))
+@pytest.mark.parametrize("options", [{"limit": 1e6}, {"capacity": 64}, {"capacity": 300}, {"capacity": 10_000}])
+def test_experts_with_a_clamp_or_a_capacity_are_left_alone(options):
+    assert not matches("experts", mixture(**options), torch.randn(8, 8))
 
 
 @pytest.mark.parametrize("options", [{"largest": False}, {"dim": 0}])
