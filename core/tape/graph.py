@@ -19,6 +19,8 @@ _SYNONYMS = {
     "linalg_vector_norm": "norm", "linalg_norm": "norm", "special_expit": "sigmoid", "special_erf": "erf",
 }  # fmt: skip
 CASTS = frozenset({"to", "float", "half", "bfloat16", "double", "type", "type_as"})
+ITEM = ".."
+"""In a path, it parts a dict, list or tuple that a module holds from the `repr` of a key."""
 
 
 class Untapeable(Exception):
@@ -139,7 +141,7 @@ def is_tensor(node: Any) -> bool:
 
 
 def is_weight(node: Any) -> bool:
-    return is_tensor(node) and node.op == "get_attr"
+    return is_tensor(node) and node.op == "get_attr" and ITEM not in node.target
 
 
 def op(node: Any) -> str:

@@ -5,13 +5,13 @@ import operator
 from torch import nn
 from torch.fx import Node
 
-from kernelgrove.core.tape.graph import Notes, Tape, notes
+from kernelgrove.core.tape.graph import ITEM, Notes, Tape, notes
 
 _MANY_WEIGHTS = 48
 
 
 def name_owners(tape: Tape) -> None:
-    weights = [node for node in tape.graph.nodes if node.op == "get_attr" and node.users]
+    weights = [node for node in tape.graph.nodes if node.op == "get_attr" and node.users and ITEM not in node.target]
     steps: dict[str, Node] = {}
 
     def step(path: str, before: Node) -> Node:

@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.runtime._capturable import scripts_as_python
 from kernelgrove.core.runtime._code import is_builtin
-from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, is_tensor, notes, value
+from kernelgrove.core.runtime._facts import BOOKKEEPING
+from kernelgrove.core.tape.graph import ITEM, Scope, Tape, Untapeable, is_tensor, notes, value
 from kernelgrove.core.tape.pieces import Again, Cuts, cutting
 from kernelgrove.core.tape.printer import can_check_early
 from kernelgrove.core.tape.recorder import Recorder
@@ -68,7 +69,7 @@ def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
         before, random_state = _outline(module, watched), _random_state()
         try:
             with call.context(module), recorder:
-                result = watched.into(module.forward)
+                is_grad_enabled, result = torch.is_grad_enabled(), watched.into(module.forward)
         except Exception as error:
             raise recorder.refusal or Untapeable(f"it cannot run on the tape: {error}") from error
         if recorder.refusal:
@@ -79,6 +80,7 @@ def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
             raise Untapeable("it draws random numbers")
         recorder.step("output", "output", (_opened(recorder.tape, result),))
     _guard_what_objects_held(recorder.tape)
+    _guard_held_tensors(recorder.tape, is_grad_enabled)
     return recorder.tape
 
 
@@ -172,6 +174,8 @@ def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
                 name = f"{path}.{key}".lstrip(".")
                 if isinstance(item, torch.Tensor):
                     _bind_argument(recorder, recorder.step("get_attr", name), item)
+                elif type(item) in (dict, list, tuple) and key not in BOOKKEEPING:
+                    _bind_held_tensors(recorder, name, item)
                 elif name in indices:
                     undo.callback(vars(module).__setitem__, key, item)
                     vars(module)[key] = recorder.bind(recorder.step("get_attr", name), item)
@@ -179,6 +183,20 @@ def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
             undo.enter_context(module.register_forward_pre_hook(partial(_enter, recorder, path), with_kwargs=True))
             undo.enter_context(module.register_forward_hook(partial(_leave, recorder)))
         yield
+
+
+def _bind_held_tensors(recorder: Recorder, path: str, holder: Any) -> None:
+    """Such as a table that the module has worked out once. The runtime guards the keys, shapes and dtypes."""
+    for key, item in holder.items() if type(holder) is dict else enumerate(holder):
+        if isinstance(item, torch.Tensor) and type(key) in (int, str) and id(item) not in recorder.known:
+            recorder.bind(recorder.step("get_attr", f"{path}{ITEM}{key!r}"), item)
+
+
+def _guard_held_tensors(tape: Tape, is_grad_enabled: bool) -> None:
+    """Modules go around such a table, and drop it, when gradients are on."""
+    if held := [node for node in tape.graph.find_nodes(op="get_attr") if ITEM in node.target and node.users]:
+        notes(mode := tape.add(held[0], torch.is_grad_enabled, like=is_grad_enabled)).opaque = True
+        tape.guard(held[0], tape.add(held[0], operator.is_, mode, is_grad_enabled))
 
 
 def _enter(recorder: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
-from kernelgrove.core.tape.graph import Kernel, Piece, Untapeable, size
+from kernelgrove.core.tape.graph import ITEM, Kernel, Piece, Untapeable, size
 
 _NAMESPACES = {
     "torch": torch,
@@ -65,6 +65,7 @@ def parse(text: str) -> ast.expr:
 
 def spell_path(root: nn.Module, path: str) -> ast.expr:
     """`layers.0.weight` as `self.layers[0].weight`."""
+    path, _, key = path.partition(ITEM)
     spelled: ast.expr = ast.Name("self")
     owner: Any = root
     for part in path.split("."):
@@ -73,7 +74,7 @@ def spell_path(root: nn.Module, path: str) -> ast.expr:
         else:
             spelled = _attribute(spelled, part)
         owner = getattr(owner, part)
-    return spelled
+    return ast.Subscript(spelled, parse(key)) if key else spelled
 
 
 class Speller:
