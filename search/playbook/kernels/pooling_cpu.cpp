@@ -9,13 +9,12 @@ struct Span {
     Int begin, end;
 };
 
-// Enough channels to a task that it reads whole cache lines, and few enough that one image makes several tasks.
-constexpr Int SHARE = 64;
-
 extern "C" bool run(const Pooling* arguments) {
     const Pooling a = *arguments;
     const Image image(a, false);
-    const Int share = a.averages ? SHARE : a.channels, shares = ceil_div(a.channels, share);
+    // Long runs of channels read fastest, so they are cut only to give every thread a task.
+    const Int share = round_up(ceil_div(a.channels, ceil_div(a.threads, a.batch * a.out_height)), 16);
+    const Int shares = ceil_div(a.channels, share);
     const Int tasks = a.batch * a.out_height * shares, channels = a.channels;
     auto span = [&](Int at, Int from, Int to) {
         if (a.averages) return Span{at * from / to, ceil_div((at + 1) * from, to)};
@@ -32,15 +31,16 @@ extern "C" bool run(const Pooling* arguments) {
                 float* out = a.out.draft(at, worker.room);
                 // Folding each line on its own keeps long sums accurate.
                 auto pool = [&](float start, float divisor, auto join) {
-                    for_vectors(count, [&](Int c, Int n) __attribute__((always_inline)) {
-                        Vec all = splat(start);
-                        for (Int y = ys.begin; y < ys.end; y++) {
+                    for (Int y = ys.begin; y < ys.end; y++) {
+                        const float *from = pixels + (y * a.width + xs.begin) * channels, *end = from + (xs.end - xs.begin) * channels;
+                        const bool is_first = y == ys.begin, divides = y + 1 == ys.end && divisor != 1;
+                        for_vectors(count, [=](Int c, Int n) __attribute__((always_inline)) {
                             Vec line = splat(start);
-                            for (Int x = xs.begin; x < xs.end; x++) line = join(line, load(pixels + (y * a.width + x) * channels + c, n));
-                            all = join(all, line);
-                        }
-                        store(out + c, divisor == 1 ? all : all / divisor, n);
-                    });
+                            for (const float* pixel = from; pixel < end; pixel += channels) line = join(line, load(pixel + c, n));
+                            if (!is_first) line = join(load(out + c, n), line);
+                            store(out + c, divides ? line / divisor : line, n);
+                        });
+                    }
                 };
                 if (a.averages) pool(0, (ys.end - ys.begin) * (xs.end - xs.begin), [](Vec sum, Vec x) { return sum + x; });
                 else pool(-INF, 1, [](Vec most, Vec x) { return x != x ? x : at_least(most, x); });
