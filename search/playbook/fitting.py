@@ -136,8 +136,9 @@ class _Results(TorchDispatchMode):
 
 def _tapes_that_fit(recorded: recording.Recording, device: Device) -> int:
     """In half of the card. A tape keeps every step's result, which is gigabytes for a network, and `_walk` does too."""
-    with _Results() as results:
-        recording.clone(recorded.calls[0]).into(recorded.module)
+    first = recording.clone(recorded.calls[0])
+    with first.context(recorded.module), _Results() as results:
+        first.into(recorded.module)
     each = 2 * (results.nbytes + sum(weight.nbytes for weight in recorded.module.parameters()))
     return max(torch.cuda.mem_get_info(device.name)[1] // 2 // max(each, 1), 1)
 
