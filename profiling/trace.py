@@ -17,7 +17,6 @@ from kernelgrove.core.outline import outline_of, source_of
 from kernelgrove.core.recording import Recording
 from kernelgrove.core.types import Device, Settings, Snapshot, Target, Trace
 from kernelgrove.core.workload import Workload, load_workload
-from kernelgrove.profiling.clock import steady_heap
 from kernelgrove.profiling.groups import Group, find_groups
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.observe import call_times, summed
@@ -28,7 +27,6 @@ from kernelgrove.profiling.training import step_ms
 
 def trace(settings: Settings, folder: Path) -> Trace:
     path_before, modules_before = set(sys.path), set(sys.modules)
-    steady_heap()
     name = choose_device(settings.device)
     workload = load_workload(settings.workload, name, settings.seed, settings.free)
     snapshot = _save(workload, folder, [p for p in sys.path if p not in path_before], set(sys.modules) - modules_before)

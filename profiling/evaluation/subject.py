@@ -11,7 +11,6 @@ from triton.runtime.jit import JITFunction
 from kernelgrove.core.types import CompiledKernel
 from kernelgrove.core.verify.judge import DRAWN
 from kernelgrove.core.verify.trials import Trial
-from kernelgrove.profiling.clock import steady_heap
 from kernelgrove.profiling.evaluation.blocks import Blocks
 from kernelgrove.profiling.evaluation.runner import Runner
 from kernelgrove.profiling.evaluation.source import Conduct, Expected, Resources, Source
@@ -22,7 +21,6 @@ from kernelgrove.profiling.workers.blame import describe
 
 class Subject:
     def __init__(self, source: Source) -> None:
-        steady_heap()
         self._simulation = contextlib.ExitStack()
         self._launches = [] if source.device.startswith("cuda") else self._simulation.enter_context(interpreting())
         self._recorded_launches: list[Launch] = []

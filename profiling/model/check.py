@@ -51,7 +51,8 @@ class ModelCheck:
         if not file.exists():
             field = self._field
             field.make_room(_WIDE_COPIES)
-            job, arguments = f"{_JOBS}.reference:make_reference", (field.snapshot, field.device, self._reference)
+            job = f"{_JOBS}.reference:make_reference_beside_the_search"
+            arguments = field.snapshot, field.device, self._reference
             try:
                 found = self._run(job, Character, *arguments, True)
             except WorkerFailed:  # The order of the input's values may matter, and on a GPU a bad index is fatal.

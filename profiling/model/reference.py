@@ -43,6 +43,13 @@ class Reference:
     """The outputs in which eager's own error is near the distance between two inputs' outputs."""
 
 
+def make_reference_beside_the_search(snapshot: str, device: Device, file: Path, shuffles: bool) -> Character:
+    """On a CPU it takes half of the cores. Two teams on all of them would mostly spin, each waiting for itself."""
+    if not device.is_gpu:
+        torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
+    return make_reference(snapshot, device, file, shuffles)
+
+
 def make_reference(snapshot: str, device: Device, file: Path, shuffles: bool = True) -> Character:
     workload = open_workload(snapshot, device)
 

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from kernelgrove.core.recording import clone
 from kernelgrove.core.types import Device, StockMode
 from kernelgrove.core.workload import seed_everything
-from kernelgrove.profiling.clock import clock, steady_heap
+from kernelgrove.profiling.clock import clock
 from kernelgrove.profiling.lock import untimed
 from kernelgrove.profiling.model.calls import record_calls
 from kernelgrove.profiling.model.field import PACKAGE, Memory, Served
@@ -35,7 +35,6 @@ _UNCOMPILED = ("eager", "graph")
 
 class Running:
     def __init__(self, snapshot: str, device: Device, folder: Path, mode: StockMode) -> None:
-        steady_heap()
         self._device, self._folder = device, folder
         self._workload = workload = open_workload(snapshot, device)
         self._package: Any = None

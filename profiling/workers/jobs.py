@@ -16,6 +16,7 @@ import torch
 from pydantic_core import to_json
 
 from kernelgrove.core.errors import BadInput
+from kernelgrove.profiling.clock import steady_heap
 from kernelgrove.profiling.sandbox.restrict import restrict
 from kernelgrove.profiling.workers.blame import describe
 from kernelgrove.profiling.workers.protocol import Limits, Reply, Spawn
@@ -26,6 +27,7 @@ _CACHES = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTO
 def serve_jobs(channel: socket.socket, spawn: Spawn, threads: int) -> None:
     faulthandler.enable(all_threads=False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    steady_heap()
     sys.path[:0] = spawn.search_path
     if spawn.limits:
         _limit(spawn.limits, spawn.folder)
