@@ -1,7 +1,7 @@
 """Optimizes each architecture on the CPU with the playbook, and tries the exported package in a fresh process.
 
 So is a second package, with the playbook's first edit of every target, faster or not, which shows what it matches.
-The exit status is 1 after a crash, a wrong result or an export that serves nothing. Two models need diffusers.
+The exit status is 1 after a crash, a wrong result or an export that serves nothing.
 """
 
 import argparse

@@ -43,3 +43,27 @@ def image_decoder():
 
     config = JanusVQVAEConfig(base_channels=32, channel_multiplier=[1, 1], num_res_blocks=1, latent_channels=16)
     return _as_if_trained(JanusVQVAEDecoder(config), torch.randn(1, 16, 4, 4))
+
+
+def unet_step():
+    from diffusers import UNet2DConditionModel
+
+    model = UNet2DConditionModel(
+        block_out_channels=(32, 32),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D"),
+        mid_block_type=None,
+        layers_per_block=1,
+        norm_num_groups=2,
+        cross_attention_dim=16,
+        attention_head_dim=2,
+    )
+    return _as_if_trained(model, torch.randn(1, 4, 4, 4), torch.tensor([5.0]), torch.randn(1, 3, 16))
+
+
+def sd3_block():
+    from diffusers.models.attention import JointTransformerBlock
+
+    return _as_if_trained(
+        JointTransformerBlock(32, 2, 16), torch.randn(2, 5, 32), torch.randn(2, 3, 32), torch.randn(2, 32)
+    )

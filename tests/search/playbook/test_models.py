@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from playbook import best, patched, traced
+from playbook import best, on_triton, patched, traced
+from transformers.models.bert.modeling_bert import BertConfig, BertLayer
 
 from kernelgrove.core import recording
 from kernelgrove.profiling.simulator import compile_for_gpus, interpreting
@@ -65,3 +66,11 @@ def test_an_entry_that_fails_costs_only_itself(trace, monkeypatch):
     edit = best(layer(trace))
     assert set(edit.recipe) & {"rope", "rms_norm"} == {"rms_norm"}
     assert "The entry rope was left out, since it raised ZeroDivisionError." in edit.reason
+
+
+def test_a_bert_layer_in_half_precision_leaves_torch_no_norm_activation_or_attention(tmp_path):
+    config = BertConfig(hidden_size=32, intermediate_size=64, num_attention_heads=2, attn_implementation="sdpa")
+    source = on_triton(BertLayer(config).half(), (torch.randn(2, 5, 32).half(),), folder=tmp_path)
+    calls = re.findall(r"([\w.]+)\(", source.partition("def forward")[2])
+    work = [name.removeprefix("tuned_") for name in calls if not re.search("reshape|transpose|split|contiguous", name)]
+    assert work == ["linear", "attention", "linear", "add_layer_norm", "activated_linear", "linear", "add_layer_norm"]

@@ -17,12 +17,15 @@ ENTRIES = {
     "convnext": {"convolution", "pooling"},
     "swin": {"attention", "layer_norm"},
     "image_decoder": {"convolution", "group_norm"},
+    "unet_step": {"convolution", "group_norm", "layer_norm", "gated", "merged_projections"},
+    "sd3_block": {"adaptive_layer_norm", "linear_epilogue", "merged_projections"},
 }
 BY_LANGUAGE = {
     ("convnext", "cpp"): {"depthwise_layer_norm", "scale_add"},
     ("convnext", "triton"): {"channels_last_tail", "filter_layout"},
     ("swin", "triton"): {"shifted_windows"},
     ("image_decoder", "triton"): {"group_norm_moments"},
+    ("unet_step", "triton"): {"group_norm_moments", "gated_projection"},
 }
 
 
