@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kernelgrove.core.tape.graph import Piece, Untapeable, plain_name
 from kernelgrove.core.tape.loops import Loop, lift_loop
-from kernelgrove.core.tape.sizes import sliced_dimensions
+from kernelgrove.core.tape.size_rules import sliced_dimensions
 from kernelgrove.core.tape.stand_ins import Spy, unwrap
 
 if TYPE_CHECKING:

@@ -5,11 +5,10 @@ import inspect
 import operator
 import pickle
 import random
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,15 +19,14 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.runtime._capturable import scripts_as_python
-from kernelgrove.core.runtime._code import is_builtin
 from kernelgrove.core.runtime._facts import BOOKKEEPING
-from kernelgrove.core.tape.graph import ITEM, Scope, Tape, Untapeable, is_tensor, notes, value
+from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, is_tensor, notes, value
+from kernelgrove.core.tape.held import all_held, bind_held_tensors, guard_held_tensors, guard_what_objects_held
 from kernelgrove.core.tape.pieces import Again, Cuts, cutting
-from kernelgrove.core.tape.printer import can_check_early
 from kernelgrove.core.tape.recorder import Recorder
 from kernelgrove.core.tape.sizes import resolve_sizes
 from kernelgrove.core.tape.spelling import is_literal
-from kernelgrove.core.tape.stand_ins import Size, Spy, map_leaves
+from kernelgrove.core.tape.stand_ins import Spy, map_leaves
 from kernelgrove.core.tape.tidy import tidy
 
 
@@ -66,7 +64,7 @@ def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
     recorder = Recorder(Tape(module, inspect.signature(module.forward), call=call), cuts)
     watched = _bind_call(recorder, call := clone(call))
     with _watching(recorder, recording.indices), cutting(recorder), scripts_as_python():
-        before, random_state = _outline(module, watched), _random_state()
+        before, random_state = all_held(module, watched), _random_state()
         try:
             with call.context(module), recorder:
                 is_grad_enabled, result = torch.is_grad_enabled(), watched.into(module.forward)
@@ -74,32 +72,14 @@ def _record_call(recording: Recording, call: Call, cuts: Cuts) -> Tape:
             raise recorder.refusal or Untapeable(f"it cannot run on the tape: {error}") from error
         if recorder.refusal:
             raise recorder.refusal
-        if list(map(id, _outline(module, watched))) != list(map(id, before)):
+        if list(map(id, all_held(module, watched))) != list(map(id, before)):
             raise Untapeable("it changes its own attributes, or a container that it is given")
         if _random_state() != random_state:
             raise Untapeable("it draws random numbers")
         recorder.step("output", "output", (_opened(recorder.tape, result),))
-    _guard_what_objects_held(recorder.tape)
-    _guard_held_tensors(recorder.tape, is_grad_enabled)
+    guard_what_objects_held(recorder.tape)
+    guard_held_tensors(recorder.tape, is_grad_enabled)
     return recorder.tape
-
-
-def _guard_what_objects_held(tape: Tape) -> None:
-    """The tape cannot see `is None`, and takes a tensor's dtype and rank for fixed, so all must be as they were.
-
-    Once the call has changed something, a read that is used goes unguarded: a None there raises.
-    """
-    for node in list(tape.graph.nodes):
-        if not notes(node).opaque or node.target not in (getattr, operator.getitem) or is_literal(value(node)):
-            continue
-        if not isinstance(value(node.args[0]), tuple) and (can_check_early(node) or not node.users):
-            default = [None] * (node.target is getattr)
-            again = tape.add(node, node.target, *node.args, *default, like=value(node))
-            notes(again).opaque = True
-            tape.guard(node, tape.add(node, operator.is_not, again, None))
-            for name in ("dtype", "ndim") if is_tensor(node) else ():
-                fact = tape.add(node, getattr, again, name)
-                tape.guard(node, tape.add(node, operator.eq, fact, value(fact)))
 
 
 def _opened(tape: Tape, result: Any) -> Any:
@@ -175,7 +155,7 @@ def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
                 if isinstance(item, torch.Tensor):
                     _bind_argument(recorder, recorder.step("get_attr", name), item)
                 elif type(item) in (dict, list, tuple) and key not in BOOKKEEPING:
-                    _bind_held_tensors(recorder, name, item)
+                    bind_held_tensors(recorder, name, item)
                 elif name in indices:
                     undo.callback(vars(module).__setitem__, key, item)
                     vars(module)[key] = recorder.bind(recorder.step("get_attr", name), item)
@@ -183,20 +163,6 @@ def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
             undo.enter_context(module.register_forward_pre_hook(partial(_enter, recorder, path), with_kwargs=True))
             undo.enter_context(module.register_forward_hook(partial(_leave, recorder)))
         yield
-
-
-def _bind_held_tensors(recorder: Recorder, path: str, holder: Any) -> None:
-    """Such as a table that the module has worked out once. The runtime guards the keys, shapes and dtypes."""
-    for key, item in holder.items() if type(holder) is dict else enumerate(holder):
-        if isinstance(item, torch.Tensor) and type(key) in (int, str) and id(item) not in recorder.known:
-            recorder.bind(recorder.step("get_attr", f"{path}{ITEM}{key!r}"), item)
-
-
-def _guard_held_tensors(tape: Tape, is_grad_enabled: bool) -> None:
-    """Modules go around such a table, and drop it, when gradients are on."""
-    if held := [node for node in tape.graph.find_nodes(op="get_attr") if ITEM in node.target and node.users]:
-        notes(mode := tape.add(held[0], torch.is_grad_enabled, like=is_grad_enabled)).opaque = True
-        tape.guard(held[0], tape.add(held[0], operator.is_, mode, is_grad_enabled))
 
 
 def _enter(recorder: Recorder, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -212,31 +178,6 @@ def _leave(recorder: Recorder, module: nn.Module, args: Any, result: Any) -> Non
         scope.result = recorder.nodes(result)
     except Untapeable:
         scope.touched = True
-
-
-def _outline(root: nn.Module, call: Call) -> list[Any]:
-    """Everything that the module and the call hold, and the tensors in the globals that each `forward` names."""
-    forwards = dict.fromkeys(inspect.unwrap(type(module).forward) for module in root.modules())
-    named = [f.__globals__.get(name) for f in forwards if inspect.isfunction(f) for name in f.__code__.co_names]
-    own = [item for holder in (call.args, call.kwargs, *map(vars, root.modules())) for item in _held(holder)]
-    return own + [item for item in _held(named) if issubclass(type(item), torch.Tensor)]
-
-
-def _held(holder: Any, depth: int = 5) -> Iterator[Any]:
-    """What lies in containers and plain objects, at any depth that matters."""
-    kind = type(holder)  # `isinstance` would ask a stand-in.
-    if issubclass(kind, dict):
-        items = [*holder, *dict.values(holder)]
-    elif issubclass(kind, (tuple, list, set, deque)):
-        items = list(holder)
-    elif kind in (Spy, Size) or callable(holder) or issubclass(kind, torch.Tensor):
-        return
-    else:
-        is_own = kind is SimpleNamespace or not is_builtin(kind.__module__)
-        items = list(getattr(holder, "__dict__", {}).values()) if is_own else []
-    for item in items if depth else ():
-        yield item
-        yield from _held(item, depth - 1)
 
 
 def _random_state() -> list[Any]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from kernelgrove.core.tape.graph import CASTS, ancestors, call, is_tensor, is_weight, notes, op, users, value
-from kernelgrove.core.tape.sizes import clips
+from kernelgrove.core.tape.size_rules import clips
 
 ARITHMETIC = CASTS | {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "reciprocal", "contiguous"}
 _SCALES = (1e-3, 1.0, 8.0, 1e-8)

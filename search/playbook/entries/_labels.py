@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from kernelgrove.core.tape.graph import argument, is_tensor, notes, op, run, value
-from kernelgrove.core.tape.sizes import clips
+from kernelgrove.core.tape.size_rules import clips
 
 MOVES = frozenset(
     {"reshape", "permute", "transpose", "contiguous", "roll", "flatten", "unflatten", "unsqueeze", "squeeze", "getitem"}
