@@ -59,7 +59,7 @@ class _Head:
     def _mean_logits(self) -> Tensor:
         """One row that every operand enters, since a write through `.data` changes no version."""
         x, weight, bias = self._values
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with torch.no_grad(), torch._C._DisableAutocast():
             return F.linear(as_matrix(x).mean(0).nan_to_num(1, 1, 1), weight, bias)
 
     def keep_values(self) -> None:
