@@ -54,7 +54,7 @@ def _gated_backward_kernel(
     count, middle, inner, width, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One tile of both gradients, from one read of each input. The three results have the same strides."""
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = (width - 1) // BLOCK + 1  # tl.cdiv would overflow just below 2^31.
     row, exists = row_numbers(tl.program_id(0) // blocks, count, ROWS)
     column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = exists & (column < width)
