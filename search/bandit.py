@@ -83,7 +83,8 @@ def stakes(nesting: Nesting, speedups: Mapping[str, float], headrooms: Mapping[s
     found = {}
     for name, target in nesting.targets.items():
         way = headrooms[name] / speedups[name]
-        way = LEAST_WAY if way * NEAR_ROOFLINE < 1 < speedups[name] else way
+        if speedups[name] > 1 and way * NEAR_ROOFLINE < 1:  # An edit has passed the roofline, so that was set too low.
+            way = LEAST_WAY
         ideal = saving(target, speedups[name] * way)
         gain = max(nesting.best({**now, name: ideal})[0] - saved, _OVERSHADOWED * (ideal - now[name]))
         found[name] = 0 if way <= NEAR_ROOFLINE else gain / max(1 - saved, 0.01)

@@ -57,7 +57,7 @@ def capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(side.device_index, pool)
             torch._C._cuda_releasePool(side.device_index, pool)
-        release_generator(side)
+        _release_generator(side)
         raise
     finally:
         if collects:
@@ -73,7 +73,7 @@ def _stream_for(graph: torch.cuda.CUDAGraph) -> torch.cuda.Stream:
     return stream
 
 
-def release_generator(stream: torch.cuda.Stream) -> None:
+def _release_generator(stream: torch.cuda.Stream) -> None:
     """A failed capture leaves the random generator in capture mode, where eager calls raise, until another one ends."""
     empty = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local")
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError), empty:

@@ -30,7 +30,7 @@ def along(node: Node, dim: int) -> list[int]:
     return [shape[dim] for shape in notes(node).sizes]
 
 
-def varies(sizes: list[int]) -> bool:
+def varies(sizes: Iterable[int]) -> bool:
     return len(set(sizes)) > 1
 
 
@@ -62,7 +62,7 @@ def is_arithmetic(node: Node) -> bool:
 
 
 def _free_count(node: Node) -> int:
-    return sum(len(set(sizes)) > 1 for sizes in zip(*notes(node).sizes, strict=True)) if is_tensor(node) else 0
+    return sum(map(varies, zip(*notes(node).sizes, strict=True))) if is_tensor(node) else 0
 
 
 def resamples(node: Node) -> bool:
