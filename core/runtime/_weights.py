@@ -18,7 +18,7 @@ from ._target import Target
 _HOOK = "moved weight "
 _SHARED = (
     "{} shares its memory with another tensor or process, and so cannot be laid out anew:"
-    " delete any state dict, or result that needs a gradient, from before apply()"
+    " delete any alias, replaced weight, or earlier state dict or result that needs a gradient"
 )
 _TORN = "{} got its old strides back, so a tensor or process that shared its memory no longer follows it"
 
@@ -44,8 +44,6 @@ class Weights:
         self._refusals: dict[str, str] = {}
         self._awaited: set[str] = set()
         """The weights that a target would move if they were not shared."""
-        self._placed: dict[str, int] = {}
-        """Where `prepare` put each weight. Its neighbour there may be a weight that has since been replaced."""
 
     def own_layouts(self) -> dict[str, str]:
         """The layout facts of the moved weights, as they were before `prepare`."""
@@ -70,8 +68,10 @@ class Weights:
         names = [target.name for target in targets]
         if targets and (self._arranged != (names, self._places()) or self._is_released()):
             self._refusals, self._awaited, strides = {}, set(), {}
+            is_alone = len(names) == 1 and self._arranged is not None and self._arranged[0] == names
             for target in reversed(targets):  # Where they disagree, the first target gets its way.
-                self.restore(only_strides=True)
+                if not is_alone:
+                    self.restore(only_strides=True)
                 try:
                     self._prepare(target)
                 except _SharedError as shared:
@@ -93,7 +93,7 @@ class Weights:
         A merged weight stays, and saves as before, if its memory is shared with other than a state dict.
         """
         count, done = len(self._moves), dict[int, bool]()
-        shared = self._shared(trusting=False) if count else set()
+        shared = self._shared() if count else set()
         with self._editing():
             for name, weight, move in list(self._moved()):
                 if not only_strides or move.own_strides != move.given_strides:
@@ -112,9 +112,9 @@ class Weights:
     def _prepare(self, target: Target) -> None:
         if target.prepare is None:
             return
-        before = {
-            name: (weight.data_ptr(), weight.stride(), layout(weight)) for name, weight in self._weights().items()
-        }
+        before = {name: (weight.data_ptr(), weight.stride()) for name, weight in self._weights().items()}
+        own = {name: (weight.stride(), layout(weight)) for name, weight in self._weights().items()}
+        own |= {name: (move.own_strides, move.own_layout) for name, _, move in self._moved()}
         shared = self._shared()
         kept = [(weight, weight.data) for weight in self._weights().values()] if shared else []
         try:
@@ -126,31 +126,27 @@ class Weights:
                     for weight, data in kept:
                         weight.data = data
                     raise _SharedError(torn[0])
-                placed = {name: now[name] for name in now.keys() & {*moved, *self._moves} - shared}
-                pin(list(placed.values()))
-                self._placed = {name: weight.data_ptr() for name, weight in placed.items()}
+                pin([now[name] for name in now.keys() & {*moved, *self._moves} - shared])
         finally:
             for name, weight in self._weights().items():
-                if name in before and before[name][:2] != (weight.data_ptr(), weight.stride()):
-                    self._moves[name] = _Move(weight.shape, *before[name][1:], weight.stride())
+                if name in before and before[name] != (weight.data_ptr(), weight.stride()):
+                    self._moves[name] = _Move(weight.shape, *own[name], weight.stride())
                     path, _, own_name = name.rpartition(".")
                     hooks: Any = self._module.get_submodule(path)._state_dict_hooks
-                    hooks[_HOOK + own_name] = partial(as_before, own_name, before[name][1], weight.stride())
+                    hooks[_HOOK + own_name] = partial(as_before, own_name, own[name][0], weight.stride())
 
-    def _shared(self, trusting: bool = True) -> set[str]:
-        return {name for name, is_shared in self._sharing(trusting).items() if is_shared()}
+    def _shared(self) -> set[str]:
+        return {name for name, is_shared in self._sharing().items() if is_shared()}
 
-    def _sharing(self, trusting: bool = True) -> dict[str, Callable[[], bool]]:
-        """For each weight, a quick test of whether it is shared. `trusting` counts no users of a `_placed` one."""
+    def _sharing(self) -> dict[str, Callable[[], bool]]:
+        """For each weight, a quick test of whether it is shared. A replaced neighbour looks like an alias of it."""
         weights = self._weights()
         own = Counter(weight.untyped_storage()._cdata for weight in {id(w): w for w in weights.values()}.values())
         tests: dict[str, Callable[[], bool]] = {}
         for name, weight in weights.items():
-            is_trusted = trusting and self._placed.get(name) == weight.data_ptr()
-            users = None if is_trusted else own[weight.untyped_storage()._cdata]
-            tests[name] = partial(
-                _is_shared, weakref.ref(weight.untyped_storage()), users, weight.data_ptr(), weight.nbytes
-            )
+            storage = weight.untyped_storage()
+            users = own[storage._cdata]
+            tests[name] = partial(_is_shared, weakref.ref(storage), users, weight.data_ptr(), weight.nbytes)
         return tests
 
     def _is_released(self) -> bool:
@@ -176,13 +172,13 @@ class Weights:
             yield
 
 
-def _is_shared(reference: Callable[[], Any], own_users: int | None, address: int, size: int) -> bool:
+def _is_shared(reference: Callable[[], Any], own_users: int, address: int, size: int) -> bool:
     """Whether a weight's storage has a user beyond the module's weights and its one Python object.
 
     The weight itself is not referred to, since `torch.utils.swap_tensors` refuses one that has a weak reference.
     """
     storage = reference()
-    has_others = own_users is not None and torch._C._storage_Use_Count(storage._cdata) > own_users + 1
+    has_others = torch._C._storage_Use_Count(storage._cdata) > own_users + 1
     return has_others or _is_mapped(storage) or held_slice(storage, address, size) is not None
 
 

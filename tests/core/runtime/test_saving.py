@@ -202,6 +202,25 @@ def test_a_kept_state_dict_still_follows_after_what_would_move_the_weights(event
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("name", ["0.bias", "0.weight"])
+@pytest.mark.filterwarnings("ignore:fast_.*slower", "ignore:fast_.*original code")
+def test_an_alias_from_after_apply_follows_its_weight_when_another_is_replaced(name, tmp_path):
+    plain, patched, fast = twins(network(), tmp_path)
+    aliases = [model.get_parameter(name).detach() for model in (plain, patched)]
+    for model in (plain, patched):
+        model[1].bias = nn.Parameter(model[1].bias + 1)
+        model(X)
+    torch._foreach_mul_(aliases, 2)
+    torch.testing.assert_close(patched(X), plain(X))
+    aliases.clear()
+    served = fast.stats(patched)["served"]
+    torch.testing.assert_close(patched(X), plain(X))
+    assert fast.stats(patched)["served"] == served + 1
+    assert patched[1].bias.data_ptr() == patched[0].bias.data_ptr() + patched[0].bias.nbytes
+    assert_same_files(torch_save, (plain, patched), tmp_path)
+
+
+@torch.no_grad()
 def test_remove_leaves_a_merged_weight_with_its_alias_and_warns_of_one_that_must_move(tmp_path):
     _, patched, fast = twins(network(), tmp_path)
     bias, _filters = patched[0].bias.data, patched[1].weight.data
