@@ -58,9 +58,14 @@ class Patch(StandIn):
         if type(choice) is Target:
             tally.served[choice.name] += 1
             return choice.forward(self.module, *args, **kwargs)
-        is_lasting = not self.usable or bool(unfit_context(self.module, args, kwargs, self._trains))
+        result = self.original(*args, **kwargs)
+        is_lasting = self._stays_unfit() or bool(unfit_context(self.module, args, kwargs, self._trains))
         tally.fall_back(str(choice), is_lasting=is_lasting)
-        return self.original(*args, **kwargs)
+        return result
+
+    def _stays_unfit(self) -> bool:
+        """After a call. One that has changed the module, as by filling a table, may have made it fit."""
+        return not self.usable and not has_changed(self._watcher)
 
     def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], read: Callable[[Any], bool | None]) -> Target | str:
         """The target for this call, or the reason that there is none. `read` is given what `serves` returns."""
@@ -129,7 +134,7 @@ class Patch(StandIn):
         elif isinstance(choice, Target):
             self.tally.served[choice.name] += 1
         else:
-            self.tally.fall_back(choice, is_lasting=not self.usable)
+            self.tally.fall_back(choice, is_lasting=self._stays_unfit())
 
     def remove(self) -> None:
         super().remove()

@@ -22,7 +22,7 @@ class Tally:
         self._has_warned = False
 
     def fall_back(self, reason: str, calls: int = 1, is_lasting: bool = False) -> None:
-        """Unless `is_lasting`, the arguments are at fault, and other calls may be served: tokens, but not prompts."""
+        """Unless `is_lasting`, other calls may be served: tokens but not prompts, or all but the first."""
         self.reasons[reason] += calls
         if self._has_warned:
             return

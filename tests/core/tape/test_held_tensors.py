@@ -28,7 +28,7 @@ get_model, get_inputs = Layer, lambda: [torch.randn(3, 8)]
 """
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_table_that_a_module_remembers_is_read_live_and_only_when_the_module_would(tmp_path):
     (file := tmp_path / "remembering.py").write_text(WORKLOAD)
     targets = traced(file, tmp_path, device="cpu").targets
