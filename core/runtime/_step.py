@@ -132,7 +132,7 @@ class Shown:
         batch, heads, length, size = whole.shape
         count = length if swap is None else _Unknown() if swap.given is None else swap.given.shape[3]
         self.shape = (batch, heads, count, size)
-        self.dtype, self.device = whole.dtype, whole.device
+        self.dtype, self.device, self.ndim = whole.dtype, whole.device, whole.ndim
 
     def for_attention(self, values: "Shown", mask: Tensor | None, causal: bool) -> tuple[Tensor, Tensor, Any]:
         """The keys, the values and the mask that mean the same."""

@@ -15,6 +15,7 @@ from kernelgrove.core.tape.sizes import is_argument
 from kernelgrove.core.tape.spelling import FUNCTION_BESIDE, Speller, is_literal
 
 _LONGEST_INLINE = 60
+_OTHER_REPLY = "a cache gave a tensor of another dtype or rank than was verified"
 _RESULTS = {"getitem": "part", "out": "projected", "linear": "projected", "add": "total", "gated": "hidden"}
 _RESHAPES = ("reshape", "transpose", "permute", "unsqueeze", "contiguous", "to", "getitem")
 _DIMENSIONS = {2: ("batch", "width"), 3: ("batch", "length", "width"), 4: ("batch", "channels", "height", "width")}
@@ -29,11 +30,12 @@ class Body:
         self._place = {node: at for at, node in enumerate(self._nodes)}
         self._spelled: dict[Node, ast.expr] = {}
         self._speller = Speller(tape.module, self._spelled.__getitem__, device)
-        self._resumes = any(notes(node).effect == "guard" for node in self._nodes)
+        self._resumes = any(notes(node).effect == "guard" or _is_unchecked(node) for node in self._nodes)
         self._reserved = {*reserved, *dir(builtins), *(tape.signature.parameters if self._resumes else ())}
         self._reserved |= {name.id for name in ast.walk(device) if isinstance(name, ast.Name)} if device else set()
         self._holders: dict[str, Node] = {str(node.target): node for node in self._nodes if node.op == "placeholder"}
         self._conditions: list[ast.expr] = []
+        self._replies: list[Node] = []
         self._done: list[Node] = []
         for node in self._nodes:
             if node not in self._spelled:
@@ -98,6 +100,7 @@ class Body:
         if not parts or (notes(node).effect == "call" and self._resumes):
             targets.append(self._name(node, node))
         self._emit(" = ".join([*targets, text]))
+        self._replies = list(filter(_is_unchecked, (node, *parts.values())))
 
     def _unpack_shape(self, tensor: Node) -> None:
         reads = {user.args[1]: user for user in tensor.users if user.target is size}
@@ -144,10 +147,17 @@ class Body:
 
     def _flush(self) -> None:
         """Writes the guards that could not be checked beforehand. If one fails, the original code takes over."""
-        if self._conditions:
-            test = " and ".join(map(ast.unparse, self._conditions))
-            self._conditions = []
-            self.lines += [f"if not ({test}):", f"    return type(self).forward({self._arguments()})"]
+        replies = [(ast.unparse(self._spelled[node]), value(node)) for node in self._replies]
+        tests = [f"{name}.dtype == {real.dtype} and {name}.ndim == {real.ndim}" for name, real in replies]
+        if tests := tests + list(map(ast.unparse, self._conditions)):
+            try:
+                otherwise = f"return type(self).forward({self._arguments()})"
+            except Untapeable:
+                if self._conditions:
+                    raise
+                otherwise = f"raise TypeError({_OTHER_REPLY!r})"
+            self.lines += [f"if not ({' and '.join(tests)}):", f"    {otherwise}"]
+        self._conditions, self._replies = [], []
 
     def _arguments(self) -> str:
         replies: dict[str, list[str]] = {}
@@ -175,6 +185,11 @@ def _share_sizes(tape: Tape) -> None:
         if (kept := first.setdefault(node.args, node)) is not node:
             tape.forward_uses(node, kept)
             tape.graph.erase_node(node)
+
+
+def _is_unchecked(node: Node) -> bool:
+    """A tensor from an object, whose dtype and rank the tape took for fixed. A guard there would hinder entries."""
+    return notes(node).opaque and is_tensor(node) and bool(node.users) and not notes(node).guarded
 
 
 def _can_repeat(use: Node) -> bool:

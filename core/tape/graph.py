@@ -55,6 +55,8 @@ class Notes:
     """It writes in place, calls into an object such as a cache, or must be true."""
     opaque: bool = False
     """It comes straight from an object that the tape does not enter."""
+    guarded: bool = False
+    """It is such a tensor, and guards on the tape hold its dtype and rank."""
     moving: bool = False
     """It may differ from one call, or one module, to the next."""
     uncertain: bool = False

@@ -22,7 +22,7 @@ from kernelgrove.core.tape.stand_ins import Size, Spy
 def guard_what_objects_held(tape: Tape) -> None:
     """The tape cannot see `is None`, and takes a tensor's dtype and rank for fixed, so all must be as they were.
 
-    Once the call has changed something, a read that is used goes unguarded: a None there raises.
+    Replies of methods, and reads after a change, are checked where they are printed: a None there raises.
     """
     for node in list(tape.graph.nodes):
         if not notes(node).opaque or node.target not in (getattr, operator.getitem) or is_literal(value(node)):
@@ -30,7 +30,7 @@ def guard_what_objects_held(tape: Tape) -> None:
         if not isinstance(value(node.args[0]), tuple) and (can_check_early(node) or not node.users):
             default = [None] * (node.target is getattr)
             again = tape.add(node, node.target, *node.args, *default, like=value(node))
-            notes(again).opaque = True
+            notes(again).opaque = notes(again).guarded = notes(node).guarded = True
             tape.guard(node, tape.add(node, operator.is_not, again, None))
             for name in ("dtype", "ndim") if is_tensor(node) else ():
                 fact = tape.add(node, getattr, again, name)

@@ -243,6 +243,37 @@ def test_a_cache_is_written_once_whichever_way_a_later_branch_goes(printed, leng
     assert "cache.update(x, self.layer)" in code.source
 
 
+class Stores:
+    def __init__(self, convert=torch.clone):
+        self.convert, self.rows, self.last = convert, [], torch.zeros(1, 4)
+
+    def update(self, row):
+        self.rows.append(self.convert(row))
+        return torch.cat(self.rows), torch.cat(self.rows)
+
+
+def energy(self, x, cache):
+    keys, values = cache.update(x)
+    return (keys.float() * values.float()).sum(keys.ndim - 1)
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.half, torch.atleast_3d])
+def test_a_cache_that_replies_in_another_dtype_or_rank_gets_the_original_code(printed, convert):
+    module, x = Does(energy), torch.full((1, 4), 300.0)
+    code = printed(recorded(module, (x, Stores())))
+    ours, theirs = Stores(convert), Stores(convert)
+    torch.testing.assert_close(code.forward(module, x, ours), module(x, theirs))
+    torch.testing.assert_close(ours.rows, theirs.rows)
+
+
+def test_another_reply_raises_where_the_original_code_cannot_take_over(printed):
+    module, x = Does(lambda self, x, cache: energy(self, cache.last.add_(x), cache)), torch.ones(1, 4)
+    code = printed(recorded(module, (x, Stores())))
+    torch.testing.assert_close(code.forward(module, x, Stores()), module(x, Stores()))
+    with pytest.raises(TypeError, match="dtype or rank"):
+        code.forward(module, x, Stores(torch.Tensor.half))
+
+
 def counts(self, x):
     self.count += 1
     return x
