@@ -8,7 +8,7 @@ from functools import partial
 
 from kernelgrove.search import bandit
 from kernelgrove.search.forest import Forest
-from kernelgrove.search.playbook import fitter
+from kernelgrove.search.playbook.fitter import is_fit
 from kernelgrove.search.proposers.base import Proposer
 from kernelgrove.search.proposers.paid import Paid
 from kernelgrove.search.tree import Family
@@ -111,7 +111,7 @@ class Scheduler:
     def _is_too_good_to_drop(self, node: Summary) -> bool:
         """Nearly all of a target's gain comes from the playbook's first edit, and from fitting that."""
         is_first = node.author == "playbook" and not self._forest.records[node.target].tries["playbook"]
-        return is_first or (node.author, node.title) == ("tuner", fitter.TITLE)
+        return is_first or is_fit(node)
 
     def _has_room(self, proposer: Paid, running: Sequence[Job]) -> bool:
         return sum(job.proposer is proposer for job in running) < proposer.parallel

@@ -3,17 +3,27 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelgrove.core.candidate import Setting
-from kernelgrove.core.types import Edit
+from kernelgrove.core.candidate import Candidate, Setting
+from kernelgrove.core.types import Author, Edit
 from kernelgrove.profiling.workers import RunsJobs, WorkerFailed
 from kernelgrove.search.proposers.base import Brief
+from kernelgrove.storage.records import Summary
 
-TITLE = "Fit each kernel call's knobs"
+_MARK: tuple[Author, str] = ("tuner", "Fit each kernel call's knobs")
 _REASON = "Each call was timed by itself, on its real arguments, and keeps the settings that made it clearly faster."
 _JOBS = "kernelgrove.search.playbook"
 _SECONDS, _LIMIT = 30, 180
 _MOST_WORKERS = 8
 Fitted = dict[str, dict[str, Setting]]
+
+
+def as_fit(candidate: Candidate, recipe: tuple[str, ...] = ()) -> Edit:
+    return Edit(candidate, *_MARK, _REASON, recipe)
+
+
+def is_fit(edit: Edit | Summary) -> bool:
+    """Whether `as_fit` made it. The tuner's other edits are titled with their knobs' values."""
+    return (edit.author, edit.title) == _MARK
 
 
 class Fitter:
@@ -27,7 +37,7 @@ class Fitter:
     def __call__(self, brief: Brief) -> Edit | None:
         parent, recording = brief.parent, brief.target.recording
         key = brief.target.name, parent.edit.recipe
-        is_done = key in self._asked or any(node.edit.title == TITLE for node in brief.siblings)
+        is_done = key in self._asked or any(is_fit(node.edit) for node in brief.siblings)
         if is_done or not brief.device.is_gpu or parent.edit.author != "playbook":
             return None
         self._asked.add(key)
@@ -49,4 +59,4 @@ class Fitter:
             if failures:
                 raise WorkerFailed(failures[0].outcome, f"Fitting failed: {failures[0].reason}")
             return None
-        return Edit(edit.candidate, "tuner", TITLE, _REASON, parent.edit.recipe)
+        return as_fit(edit.candidate, parent.edit.recipe)

@@ -15,7 +15,7 @@ from kernelgrove.core.types import Evaluation, Settings, Verdict
 from kernelgrove.search import loop
 from kernelgrove.search.bandit import Patience
 from kernelgrove.search.memory import Memory
-from kernelgrove.search.playbook import fitter
+from kernelgrove.search.playbook.fitter import as_fit
 from kernelgrove.search.proposers.tuner import Tuner
 from kernelgrove.search.review import Review
 from kernelgrove.search.submit import submit
@@ -200,14 +200,17 @@ def test_a_resumed_run_has_only_its_remaining_time_but_does_what_a_person_asks()
 
 
 @pytest.mark.parametrize(
-    ("author", "title", "runs"),
-    [("playbook", "All", True), ("tuner", fitter.TITLE, True), ("tuner", "Two knobs", False)],
+    ("making", "runs"),
+    [
+        (lambda candidate: replace(edit(candidate), author="playbook"), True),
+        (as_fit, True),
+        (lambda candidate: replace(edit(candidate), author="tuner"), False),
+    ],
 )
-def test_a_first_edit_or_a_fit_that_was_made_in_time_is_evaluated_after_it(author, title, runs):
+def test_a_first_edit_or_a_fit_that_was_made_in_time_is_evaluated_after_it(making, runs):
     planted = Planted(Store(), minutes=0.02)
     planted.store.heartbeat(planted.id, 2)
-    made = replace(edit(Candidate(speed(2)), title=title), author=author)
-    planted.store.add_node(planted.id, planted.root.target, planted.root.id, made)
+    planted.store.add_node(planted.id, planted.root.target, planted.root.id, making(Candidate(speed(2))))
     assert len(grow(planted, [Offers(forever=3)]).seen) == runs
 
 
