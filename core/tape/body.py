@@ -25,7 +25,8 @@ class Body:
     def __init__(self, tape: Tape, reserved: Iterable[str], device: ast.expr | None) -> None:
         self.tape = tape
         self.lines: list[str] = []
-        _share_sizes(tape)
+        # A shape is unpacked into one name for each dimension, and a rewrite may have left two reads of it.
+        tape.merge_repeats(lambda node: node.target is size)
         self._nodes: list[Node] = list(tape.graph.nodes)
         self._place = {node: at for at, node in enumerate(self._nodes)}
         self._spelled: dict[Node, ast.expr] = {}
@@ -176,15 +177,6 @@ class Body:
             prefix = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**", "KEYWORD_ONLY": f"{name}="}
             parts.append(prefix.get(parameter.kind.name, "") + text)
         return ", ".join(parts)
-
-
-def _share_sizes(tape: Tape) -> None:
-    """A shape is unpacked into one name for each dimension, and a rewrite may have left two reads of it."""
-    first: dict[Any, Node] = {}
-    for node in [node for node in tape.graph.nodes if node.target is size]:
-        if (kept := first.setdefault(node.args, node)) is not node:
-            tape.forward_uses(node, kept)
-            tape.graph.erase_node(node)
 
 
 def _is_unchecked(node: Node) -> bool:

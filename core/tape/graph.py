@@ -245,6 +245,15 @@ class Tape:
         notes(old).successor = new
         notes(new).name, notes(new).hint = notes(new).name or notes(old).name, notes(new).hint or notes(old).hint
 
+    def merge_repeats(self, among: Callable[[Node], bool]) -> None:
+        """Of these steps, the first stands for each later one with the same operator and arguments."""
+        seen: dict[str, Node] = {}
+        for node in filter(among, list(self.graph.nodes)):
+            key = repr((op(node), map_arg((node.args, node.kwargs), str)))
+            if (first := seen.setdefault(key, node)) is not node:
+                self.forward_uses(node, first)
+                self.graph.erase_node(node)
+
     def prune(self) -> None:
         for node in reversed(list(self.graph.nodes)):
             kept = notes(node).effect or node.op in ("placeholder", "output") or node in self.preparations

@@ -19,7 +19,7 @@ _VIEWS = {"getitem", "unsqueeze", "transpose", "size"}
 
 def tidy(tape: Tape) -> None:
     _undo_writes(tape)
-    _share_repeats(tape)
+    tape.merge_repeats(_may_be_shared)
     _postpone_copies(tape)
     for node in tape.find("reshape"):  # A rewrite may change strides, which `view` minds and `reshape` does not.
         if node.target == "view" and not notes(node).mutated and not isinstance(node.args[-1], torch.dtype):
@@ -118,14 +118,8 @@ def _postpone_copies(tape: Tape) -> None:
             guards[-1].append(write)
 
 
-def _share_repeats(tape: Tape) -> None:
-    """Merges repeated sizes, views and guards. Two calls of `torch.empty`, or two results, must stay apart."""
-    seen: dict[str, Node] = {}
-    for node in list(tape.graph.nodes):
-        plain = op(node) in _VIEWS or notes(node).effect == "guard" or type(value(node)) in (int, bool)
-        is_written = is_tensor(node) and any(notes(n).mutated for n in (node, *node.all_input_nodes))
-        if plain and op(node) and not is_written:
-            key = repr((op(node), map_arg((node.args, node.kwargs), str)))
-            if (first := seen.setdefault(key, node)) is not node:
-                tape.forward_uses(node, first)
-                tape.graph.erase_node(node)
+def _may_be_shared(node: Node) -> bool:
+    """Sizes, views and guards. Two calls of `torch.empty`, or two results, must stay apart."""
+    plain = op(node) in _VIEWS or notes(node).effect == "guard" or type(value(node)) in (int, bool)
+    is_written = is_tensor(node) and any(notes(n).mutated for n in (node, *node.all_input_nodes))
+    return plain and bool(op(node)) and not is_written
