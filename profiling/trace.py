@@ -54,7 +54,6 @@ def choose_device(wanted: str) -> str:
 
 
 def _target(workload: Workload, group: Group, recorded: Recording, file: Path, device: Device, total: float) -> Target:
-    modules = [workload.model.get_submodule(path) for path in group.paths]
     eager_ms = group.ms / group.calls
     if workload.training:
         with device_lock(device):
@@ -68,7 +67,8 @@ def _target(workload: Workload, group: Group, recorded: Recording, file: Path, d
         source=source_of(recorded.module),
         outline=outline_of(recorded),
         recording=str(file),
-        guards=describe_guards(modules, recorded.calls, recorded.unseen),
+        guards=describe_guards([recorded.module], recorded.calls, recorded.unseen)
+        | {"indices": list(recorded.indices)},
         calls=group.calls,
         eager_ms=eager_ms,
         floor_ms=floor,
