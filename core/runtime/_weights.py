@@ -2,10 +2,11 @@
 
 import warnings
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -141,12 +142,16 @@ class Weights:
     def _sharing(self) -> dict[str, Callable[[], bool]]:
         """For each weight, a quick test of whether it is shared. A replaced neighbour looks like an alias of it."""
         weights = self._weights()
-        own = Counter(weight.untyped_storage()._cdata for weight in {id(w): w for w in weights.values()}.values())
+        own: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for weight in {id(weight): weight for weight in weights.values()}.values():
+            own[weight.untyped_storage()._cdata].append(weight)
+        users = {storage: 0 if _overlap(inside) else len(inside) for storage, inside in own.items()}
         tests: dict[str, Callable[[], bool]] = {}
         for name, weight in weights.items():
             storage = weight.untyped_storage()
-            users = own[storage._cdata]
-            tests[name] = partial(_is_shared, weakref.ref(storage), users, weight.data_ptr(), weight.nbytes)
+            tests[name] = partial(
+                _is_shared, weakref.ref(storage), users[storage._cdata], weight.data_ptr(), weight.nbytes
+            )
         return tests
 
     def _is_released(self) -> bool:
@@ -180,6 +185,12 @@ def _is_shared(reference: Callable[[], Any], own_users: int, address: int, size:
     storage = reference()
     has_others = torch._C._storage_Use_Count(storage._cdata) > own_users + 1
     return has_others or _is_mapped(storage) or held_slice(storage, address, size) is not None
+
+
+def _overlap(weights: list[torch.Tensor]) -> bool:
+    """Whether two are tied by their memory. One with gaps counts by its start, since `prepare` may interleave."""
+    spans = sorted((w.data_ptr(), w.nbytes if w.is_contiguous() else 1) for w in weights if w.numel())
+    return any(start + size > later for (start, size), (later, _) in pairwise(spans))
 
 
 def _move_back(name: str, weight: torch.Tensor, move: _Move, is_shared: bool) -> bool:

@@ -170,6 +170,18 @@ def test_weights_stay_in_memory_that_another_tensor_shares_until_that_is_gone(al
     assert fast.stats(model)["served"] == 1
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("start", [0, 4])
+@pytest.mark.filterwarnings("ignore:fast_")
+def test_two_weights_over_the_same_memory_stay_tied(start, tmp_path):
+    plain, patched, _ = twins(nn.Sequential(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 4, 3)), tmp_path)
+    for model in (plain, patched):
+        model[1].bias.data = model[0].bias.data[start : start + 4]
+        model(X)
+        model[0].bias.add_(1)
+    torch.testing.assert_close(patched(X), plain(X))
+
+
 def test_weights_that_processes_share_stay_shared(tmp_path):
     plain, _, fast = twins(network(), tmp_path)
     assert all(weight.is_shared() for weight in fast.apply(plain.share_memory()).parameters())
