@@ -50,6 +50,18 @@ def mentions(code: CodeType, name: str) -> bool:
     return name in code.co_names or name in code.co_consts or any(mentions(item, name) for item in inner)
 
 
+def names_in_torch(kind: type) -> set[str]:
+    """What torch's own `forward` of this class names, also by way of its methods and of `torch.nn.functional`."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("torch.nn.") and base is not torch.nn.Module]
+    scopes = [*map(vars, bases), vars(torch.nn.functional)]
+    found, new = set[str](), {"forward"}
+    while new:
+        found |= new
+        functions = [scope[name] for scope in scopes for name in new if isinstance(scope.get(name), FunctionType)]
+        new = {name for function in functions for name in function.__code__.co_names} - found
+    return found
+
+
 class Code:
     """The functions that can be reached from those given to `follow`."""
 
@@ -84,7 +96,7 @@ class Code:
     def follow(self, value: Any) -> None:
         if isinstance(value, MethodType | staticmethod | classmethod):
             self.follow(value.__func__)
-        elif isinstance(value, functools.partial | functools.cached_property):
+        elif isinstance(value, functools.partial | functools.partialmethod | functools.cached_property):
             self.follow(value.func)
         elif isinstance(value, property):
             self.follow(value.fget)

@@ -2,19 +2,21 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ._code import COMPUTED, Code, is_builtin, mentions, unwrapped
+from ._code import COMPUTED, Code, is_builtin, mentions, names_in_torch, unwrapped
 from ._hashes import bytecode, hashes, source
 from ._values import Fact, as_fact, as_text, is_plain
 
 REPLICATE, GET_STATE = "_replicate_for_data_parallel", "__getstate__"
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_compiled_call_impl", REPLICATE, GET_STATE}
 """What torch keeps in every module."""
+_FUNCTIONAL = vars(nn.functional)
 
 
 def module_facts(module: nn.Module) -> dict[str, Fact]:
@@ -47,17 +49,30 @@ class Survey:
         return {f"source:{name}": text for name, text in hashes(self.code.functions, source).items()}
 
     def _visit(self) -> None:
-        for kind in dict.fromkeys(map(type, self.modules.values())):
-            self.code.follow_methods(kind, {"forward", "__call__"} | self.code.names_read("self"))
+        in_torch = {kind: names_in_torch(kind) for kind in dict.fromkeys(map(type, self.modules.values()))}
+        helpers = {kind: _private_methods(kind, names) for kind, names in in_torch.items()}
+        for kind in in_torch:
+            self.code.follow_methods(kind, {"forward", "__call__"} | self.code.names_read("self") | helpers[kind])
         names = self.code.names_read("self") - BOOKKEEPING
         for path, module in self.modules.items():
-            self._module(path, module, names)
+            self._module(path, module, names | helpers[type(module)])
+        called = self.code.names_read("F").union(self.code.names_read("functional"), *in_torch.values())
+        for name in sorted(called & _FUNCTIONAL.keys()):
+            self._functional(name)
         choices = {fact for fact in self.values.values() if isinstance(fact, str)}
         for registry in {id(registry): registry for registry in self.code.registries}.values():
             for key in choices:
                 if key in registry and callable(registry[key]):
                     self.code.follow(registry[key])
                     self.code.bindings.append((registry, key))
+
+    def _functional(self, name: str) -> None:
+        """Libraries put their own attention or convolution in torch's place, and a kernel would go around it."""
+        if name.islower() and callable(function := _FUNCTIONAL[name]):
+            self.code.bindings.append((_FUNCTIONAL, name))
+            self.code.follow(function)
+            if not str(getattr(function, "__module__", "")).startswith("torch"):
+                self.facts[f"replacement:torch.nn.functional.{name}"] = _callable_name(function)
 
     def _module(self, path: str, module: nn.Module, read: set[str]) -> None:
         kind, prefix = type(module), f"{path}." if path else ""
@@ -145,6 +160,10 @@ def difference(guards: Mapping[str, Any], survey: Survey, ignoring: tuple[str, .
         what = f"the {kind} of {name or 'the module'}" if kind else name
         return f"{what} is {now}, and was verified as {was}"
     return None
+
+
+def _private_methods(kind: type, names: set[str]) -> set[str]:
+    return {name for name in names if re.match("_[^_]", name) and callable(getattr(kind, name, None))}
 
 
 def _most_telling_first(key: str) -> tuple[int, str]:

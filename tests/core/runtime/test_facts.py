@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import json
 import sys
@@ -200,3 +201,26 @@ def test_the_watch_sees_the_shape_of_an_empty_weight_and_every_stride_of_a_view(
     assert not has_changed(watcher)
     layer.weight = change(weight)
     assert has_changed(watcher)
+
+
+def negated(function):
+    return functools.wraps(function)(lambda *args: -function(*args))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replace"),
+    [
+        (lambda layer: layer.conv, "_conv_forward", negated),
+        (lambda layer: nn.Conv1d, "_conv_forward", negated),
+        (lambda layer: nn.Conv1d, "_conv_forward", lambda old: functools.partialmethod(negated(old))),
+        (lambda layer: nn.functional, "conv1d", negated),
+        (lambda layer: nn.functional, "softplus", lambda old: functools.partial(old, beta=2)),
+    ],
+)
+def test_a_part_of_torch_that_the_module_calls_may_not_be_replaced(tmp_path, monkeypatch, owner, name, replace):
+    layer = built(tmp_path, SOURCE.replace("x.sin()", "nn.functional.softplus(x)"))
+    guards, watcher = guards_of(layer), watch(Survey(layer))
+    monkeypatch.setattr(nn.functional, "embedding", negated(nn.functional.embedding))
+    assert not has_changed(watcher) and not difference(guards, Survey(layer))
+    monkeypatch.setattr(owner(layer), name, replace(getattr(owner(layer), name)))
+    assert has_changed(watcher) and difference(guards, Survey(layer))

@@ -252,8 +252,8 @@ def test_no_mask_is_made_for_texts_without_padding_and_a_padded_one_is_still_rig
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attend:
         check(None, None, None, whole, whole, whole)
-    assert all(call.kwargs["attn_mask"] is None for call in attend.call_args_list)
-    check(padded, whole)
+        assert all(call.kwargs["attn_mask"] is None for call in attend.call_args_list)
+        check(padded, whole)
     assert fast.stats(model)["whole_calls"]["replayed"] == 3
     fast.remove(model)
     fast.apply(model)
