@@ -64,10 +64,18 @@ class Forest:
             targets[name]
             for name, root in self.roots.items()
             if not self._paid and not self.review.is_excluded(root.id) and name not in self.review.pins
-            if not root.outcome or name in waiting or self.best[name].parent is not None
             if self.records[name].tries.total() < _HEAD_START
+            if not root.outcome or name in waiting or self.best[name].parent is not None or self._awaits_fit(name)
         ]
         return {name for name, target in targets.items() if any(target.lies_in(outer) for outer in leading)}
+
+    def _awaits_fit(self, target: str) -> bool:
+        """On a GPU, code that loses at its default knobs may well win once they are fitted."""
+        timed = (node for node in self.trees[target].nodes.values() if node.outcome == "timed")
+        is_early = self.trace.device.is_gpu and not self.records[target].tries["tuner"]
+        return is_early and any(
+            node.author == "playbook" and self.nodes[node.id].edit.candidate.knobs for node in timed
+        )
 
     def bottleneck(self, target: str) -> Bottleneck:
         if target not in self._bottlenecks:

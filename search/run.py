@@ -43,7 +43,8 @@ def _optimize(store: Store, run: Run, pool: Pool) -> None:
     pool.start_baselines()
     store.set_status(run.id, "searching")
     with Profiler(store, run, trace, pool) as profiler:
-        proposers = choose_proposers(store, run, Playbook(pool), Fitter(pool))
+        fitter = Fitter(pool)
+        proposers = choose_proposers(store, run, Playbook(pool, fitter), fitter)
         search(store, run, trace, proposers, pool, profiler, devices=pool.devices)
     if store.requested(run.id) == "stop":
         store.set_status(run.id, "stopped")

@@ -23,6 +23,8 @@ _WAYS_ROUND = 3
 """The edits that a free proposer may make of a failed one, such as by dropping an entry."""
 _DETOUR = 0.3
 """An edit of anything but the best code must first make up the difference."""
+_LEAST_STAKE = 0.01
+"""Other recipes and knobs gain a fraction of the stake, which below this no timing of the whole model could show."""
 _GPU_JOBS = 3
 
 
@@ -185,13 +187,23 @@ class Scheduler:
                 patience = self._patience.paid if is_paid else self._patience.free
                 # A free proposer is quick: it has no cause to ask again before its last answer is in the tree.
                 owed = ahead if is_paid else max(ahead - spare, 0)
-                if misses + owed >= bandit.allowance(patience, stake, at_stake) or (flying and not is_paid):
+                if misses + owed >= bandit.allowance(patience, stake, at_stake):
+                    continue
+                if not is_paid and (flying or stake < _LEAST_STAKE or self._is_fitting(name, running)):
                     continue
                 if node := tree.select(proposer.name, partial(self._is_open, proposer), flying):
                     at_best = tree.family(node.id) is tree.family(forest.best[name].id)
                     index = bandit.index(stake, record, proposer.name, ahead, bottleneck) * (1 if at_best else _DETOUR)
                     arms.append((index, Job(node, proposer)))
         return max(arms, key=lambda arm: arm[0])[1] if arms else None
+
+    def _is_fitting(self, target: str, running: Sequence[Job]) -> bool:
+        """On a GPU the tuner's first edit chooses the kernels, so what another recipe shows before that is moot."""
+        forest = self._forest
+        if not forest.trace.device.is_gpu or forest.records[target].tries["tuner"]:
+            return False
+        tuning = (job.node for job in running if job.proposer and job.proposer.name == "tuner")
+        return any(node.target == target for node in (*tuning, *filter(is_fit, forest.pending)))
 
     def _to_repair(self, proposer: Proposer, target: str, flying: Sequence[int]) -> Summary | None:
         for family in self._forest.trees[target].families:

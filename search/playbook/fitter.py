@@ -31,7 +31,7 @@ class Fitter:
 
     def __init__(self, workers: RunsJobs) -> None:
         self._workers = workers
-        self._fitted: Fitted = {}
+        self.fitted: Fitted = {}
         self._asked: set[tuple[str, tuple[str, ...]]] = set()
 
     def __call__(self, brief: Brief) -> Edit | None:
@@ -41,19 +41,19 @@ class Fitter:
         if is_done or not brief.device.is_gpu or parent.edit.author != "playbook":
             return None
         self._asked.add(key)
-        shards, known = max(1, min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS)), list(self._fitted)
+        shards, known = max(1, min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS)), list(self.fitted)
 
         def fit(shard: int) -> WorkerFailed | None:
             arguments = (recording, brief.device, parent.edit.recipe, known, shard, shards, _SECONDS)
             try:
-                self._fitted |= self._workers.run(f"{_JOBS}.fitting:fit", Fitted, *arguments, timeout=_LIMIT)
+                self.fitted |= self._workers.run(f"{_JOBS}.fitting:fit", Fitted, *arguments, timeout=_LIMIT)
             except WorkerFailed as failure:  # Its sites keep their defaults.
                 return failure
             return None
 
         with ThreadPoolExecutor(shards) as pool:
             failures = list(filter(None, pool.map(fit, range(shards))))
-        arguments = (recording, "triton", parent.edit.recipe, self._fitted)
+        arguments = (recording, "triton", parent.edit.recipe, self.fitted.copy())
         edit = self._workers.run(f"{_JOBS}.rewrite:rewrite_file", Edit | None, *arguments, timeout=_LIMIT)
         if edit is None or edit.candidate == parent.edit.candidate:
             if failures:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kernelgrove.core.types import Edit, Target
 from kernelgrove.profiling.workers import RunsJobs
+from kernelgrove.search.playbook.fitter import Fitted, Fitter, is_fit
 from kernelgrove.search.proposers.base import Brief
 
 Recipe = tuple[str, ...]
@@ -13,27 +14,30 @@ _SECONDS = 120
 class Playbook:
     name = "playbook"
 
-    def __init__(self, workers: RunsJobs) -> None:
-        self._workers = workers
+    def __init__(self, workers: RunsJobs, fitter: Fitter | None = None) -> None:
+        self._workers, self._fitter = workers, fitter
         self._edits: dict[tuple[str, Recipe | None], Edit | None] = {}
 
     def propose(self, brief: Brief) -> Edit | None:
         language = "triton" if brief.device.is_gpu else "cpp"
-        if not (everything := self._edit(brief.target, language, None)):
+        if not (everything := self._edit(brief.target, language, None, {})):
             return None
         tried = {node.edit.recipe for node in brief.tried}
+        # With default knobs, a neighbour of fitted code would lose whatever its entry is worth.
+        fitted = self._fitter.fitted.copy() if self._fitter and any(is_fit(node.edit) for node in brief.path) else {}
         for recipe, title in _neighbours(brief, everything):
             if recipe not in tried:
-                edit = everything if recipe == everything.recipe else self._edit(brief.target, language, recipe)
+                edit = everything if recipe == everything.recipe else self._edit(brief.target, language, recipe, fitted)
                 if edit and edit.recipe not in tried:
                     return Edit(edit.candidate, edit.author, title or edit.title, edit.reason, edit.recipe)
         return None
 
-    def _edit(self, target: Target, language: str, recipe: Recipe | None) -> Edit | None:
+    def _edit(self, target: Target, language: str, recipe: Recipe | None, fitted: Fitted) -> Edit | None:
         if (key := (target.name, recipe)) not in self._edits:
             job = "kernelgrove.search.playbook.rewrite:rewrite_file"
             self._edits[key] = None  # If the job fails, it is not asked again.
-            self._edits[key] = self._workers.run(job, Edit | None, target.recording, language, recipe, timeout=_SECONDS)
+            arguments = target.recording, language, recipe, fitted
+            self._edits[key] = self._workers.run(job, Edit | None, *arguments, timeout=_SECONDS)
         return self._edits[key]
 
 

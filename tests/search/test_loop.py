@@ -11,7 +11,7 @@ from samples import GPU, Planted, edit, target, timed, trace
 from toy_search import Judge, Offers, grow, in_background, log_of, speed, until
 
 from kernelgrove.core.candidate import Candidate
-from kernelgrove.core.types import Evaluation, Settings, Verdict
+from kernelgrove.core.types import Evaluation, Interval, Settings, Timing, Verdict
 from kernelgrove.search import loop
 from kernelgrove.search.bandit import Patience
 from kernelgrove.search.memory import Memory
@@ -101,6 +101,31 @@ def test_a_gpu_makes_no_second_edit_before_the_first_is_judged():
     planted, offers = Planted(Store(), device=GPU, iterations=3), Offers(forever=2)
     grow(planted, [offers], Judge(seconds=0.3))
     assert all(brief.tried[1].evaluation for brief in offers.briefs[1:]) and len(offers.briefs) > 1
+
+
+def test_a_gpu_tries_no_other_recipe_until_the_fit_is_judged():
+    def fit(brief):
+        time.sleep(0.1)
+        return as_fit(Candidate(KNOBS + speed(3)))
+
+    offers = Offers(forever=2, block=[KNOBS + speed(2)])
+    judge = grow(Planted(Store(), device=GPU, iterations=5), [offers, Tuner(first=fit)], Judge(seconds=0.1))
+    assert judge.seen[1][1].source == KNOBS + speed(3)
+    assert all(brief.tried[2].evaluation for brief in offers.briefs[1:]) and len(offers.briefs) > 1
+
+
+def test_a_target_with_next_to_nothing_at_stake_gets_only_its_first_edit():
+    judge = grow(Planted(Store(), target("layer", share=0.5), target("norm", share=0.005)), [Offers(forever=2)])
+    assert Counter(name for name, _ in judge.seen)["norm"] == 1
+
+
+def test_the_log_gives_the_times_that_the_speedup_compares():
+    def on_the_card(evaluation):
+        return replace(evaluation, timing=Timing(Interval(70, 70, 70), evaluation.timing.wall_ms))
+
+    planted = Planted(Store(), device=GPU, iterations=1)
+    grow(planted, [Offers(forever=2)], Judge(lambda _: on_the_card(timed(2))))
+    assert "5 ms, 2.00x" in log_of(planted)
 
 
 def test_the_tuner_finds_the_best_knobs_and_repeats_none():

@@ -1,6 +1,7 @@
 """Knobs that are chosen for each kernel call by timing it."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +17,13 @@ from kernelgrove.profiling.roofline import measure_device
 from kernelgrove.profiling.timer import Sample
 from kernelgrove.profiling.workers import WorkerFailed
 from kernelgrove.search.playbook import fitting
-from kernelgrove.search.playbook.fitter import Fitter
+from kernelgrove.search.playbook.fitter import Fitter, as_fit
 from kernelgrove.search.playbook.kernels import linear_cpu
 from kernelgrove.search.playbook.kernels.packed import packed
-from kernelgrove.search.playbook.rewrite import rewrite_file
+from kernelgrove.search.playbook.proposer import Playbook
+from kernelgrove.search.playbook.rewrite import rewrite_file, rewritten
+from kernelgrove.search.playbook.sites import sites
+from kernelgrove.search.proposers.base import Brief
 
 
 def saved(folder, dtype=torch.float32, device="cpu"):
@@ -53,6 +57,19 @@ def test_only_the_call_that_gains_gets_its_own_setting(tmp_path, best_method_dep
     assert "self.b.weight" in line
     call = made.calls[0]
     torch.testing.assert_close(call.into(functions(candidate, tmp_path).forward, made.module), call.into(made.module))
+
+
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_a_neighbour_of_fitted_code_keeps_its_settings(tmp_path, is_fitted):
+    module = Does(lambda self, x: F.gelu(self.a(x)).softmax(-1), a=nn.Linear(64, 64))
+    recording.save(made := recorded(module, [torch.randn(48, 64)]), file := str(tmp_path / "target.pt"))
+    workers = SimpleNamespace(run=lambda job, result, *arguments, timeout: rewrite_file(*arguments))
+    fitter, first = Fitter(workers), rewrite_file(file, "cpp", None)
+    fitter.fitted |= {site: {"method": 3} for site in sites(rewritten(made, "cpp", first.recipe)[0])}
+    path = (SimpleNamespace(parent=0, edit=as_fit(first.candidate, first.recipe) if is_fitted else first),)
+    tried = (*path, SimpleNamespace(edit=rewrite_file(file, "cpp", ("softmax",))))
+    neighbour = Playbook(workers, fitter).propose(Brief(replace(target("a"), recording=file), CPU, path, tried))
+    assert neighbour.title == "Drop softmax" and ("method=3" in neighbour.candidate.source) == is_fitted
 
 
 def test_a_setting_that_is_fast_and_wrong_is_not_kept(tmp_path, best_method_depends_on_depth, monkeypatch):
