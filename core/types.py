@@ -170,6 +170,11 @@ class Timing:
     device_ms: Interval | None = None
     """On a GPU, the time that the card was busy."""
 
+    @property
+    def compared_ms(self) -> float:
+        """What a candidate's speed-up compares. On a GPU that leaves out the launches, as a graph will."""
+        return (self.device_ms or self.wall_ms).value
+
 
 @dataclass(frozen=True)
 class Verdict:

@@ -51,6 +51,6 @@ def outcome_in_words(evaluation: Evaluation | None) -> str:
     if evaluation is None:
         return "not evaluated yet"
     if evaluation.outcome == "timed" and evaluation.speedup and evaluation.timing:
-        speedup, ms = evaluation.speedup, evaluation.timing.wall_ms.value
+        speedup, ms = evaluation.speedup, evaluation.timing.compared_ms
         return f"{ms:.4g} ms, {speedup.value:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
     return f"{evaluation.outcome}: {_FOLDERS.sub('', evaluation.reason)}"

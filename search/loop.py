@@ -189,6 +189,6 @@ class _Search:
         judge.record(self.store, target, node, evaluation)
         outcome = judge.outcome_in_words(evaluation).partition("\n")[0]
         if node.parent is None and evaluation.timing:
-            self.store.log(self.run, f"{target.name}: its own code takes {evaluation.timing.wall_ms.value:.4g} ms")
+            self.store.log(self.run, f"{target.name}: its own code takes {evaluation.timing.compared_ms:.4g} ms")
         else:
             self.store.log(self.run, f"{target.name}: {node.edit.title} ({node.edit.author}): {outcome}")

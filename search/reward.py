@@ -31,7 +31,7 @@ def reward(
 def headroom(target: Target, evaluation: Evaluation | None) -> float:
     """The speedup that would reach the roofline, over the baseline that this evaluation was timed against."""
     timing = evaluation.baseline if evaluation else None
-    return ((timing.device_ms or timing.wall_ms).value if timing else target.eager_ms) / max(target.floor_ms, 1e-6)
+    return (timing.compared_ms if timing else target.eager_ms) / max(target.floor_ms, 1e-6)
 
 
 def guardrails(evaluation: Evaluation, profile: Profile | None = None) -> list[str]:

@@ -65,8 +65,8 @@ def _figures(evaluation: Evaluation) -> list[text.Stat]:
             text.Stat("Over the original", words.times(speedup.value), words.between(speedup, words.times), tone)
         )
     if timing := evaluation.timing:
-        before = f"Original: {words.duration(evaluation.baseline.wall_ms.value)}" if evaluation.baseline else ""
-        figures.append(text.Stat("One call", words.duration(timing.wall_ms.value), before))
+        before = f"Original: {words.duration(evaluation.baseline.compared_ms)}" if evaluation.baseline else ""
+        figures.append(text.Stat("One call", words.duration(timing.compared_ms), before))
     if (verdict := evaluation.verdict) and verdict.error is not None:
         own = "" if verdict.eager_error is None else f"Original: {verdict.eager_error:.1e}"
         figures.append(text.Stat("Relative error", f"{verdict.error:.1e}", own))
