@@ -12,6 +12,7 @@ from kernelgrove.search.trials import Trial, Trials
 _CLEAR_WIN = 1.3
 _MUCH_OUTSIDE = 0.3
 _MUCH_LOOSE = 0.12
+_SMALL_SHARE = 0.05
 _LEAST_SECONDS = 60
 _GRAPH = Finish(graph=True)
 
@@ -91,17 +92,18 @@ def _on_a_cpu(ladder: Ladder, over_stock: Interval, share_outside: float) -> Non
         ladder.challenge(Finish("targets"))
 
 
-def _surely_helps(node: Node, plan: Trial) -> bool:
-    """Under a graph alone, a call takes the time that the search measured for it."""
+def _is_settled(trials: Trials, node: Node, plan: Trial) -> bool:
+    """Under a graph alone, a call takes the time that the search measured, and a small one's gain shows only there."""
     speedup = node.evaluation.speedup if node.evaluation else None
-    return plan.finish == _GRAPH and speedup is not None and speedup.low > _CLEAR_WIN
+    is_clear = speedup is not None and speedup.low > _CLEAR_WIN
+    return plan.finish == _GRAPH and (is_clear or trials.target(node).share < _SMALL_SHARE)
 
 
 def _without_dead_weight(trials: Trials, best: Trial) -> Trial:
     """Times the plan without each winner, least worthy first. A compiled plan gets only so long for this."""
     pins = {node.id for node in Review(trials.store, trials.run.id).pins.values()}
     end = time.monotonic() + best.entrant.limit
-    for node in [node for node in reversed(best.nodes) if node.id not in pins and not _surely_helps(node, best)]:
+    for node in [node for node in reversed(best.nodes) if node.id not in pins and not _is_settled(trials, node, best)]:
         if len(best.nodes) == 1 or (best.finish.compile != "nothing" and time.monotonic() > end):
             break
         rest = [other for other in best.nodes if other is not node]

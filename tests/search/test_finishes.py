@@ -1,5 +1,6 @@
 """Which finishes are tried and kept, with a table of times in place of workers."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -90,6 +91,14 @@ def test_generation_that_replays_is_not_compiled():
 def test_targets_are_compiled_when_the_whole_model_cannot_be():
     offers = Tabled(GPU, {"kernels": 12, GRAPH: 6, f"{TARGETS} + graph": 5}).offers()
     assert offers[0].entrant.name == f"{TARGETS} + graph"
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.02, ["a", "b"]), (0.3, ["a"])])
+def test_a_graph_is_not_timed_without_a_winner_too_small_to_show(share, kept):
+    trials = Tabled(GPU, {"kernels": 12, GRAPH: 6, "kernels, but none for b": 5.99}, loose=0)
+    trials.targets["b"] = replace(trials.targets["b"], share=share)
+    trials.nodes[1] = replace(trials.nodes[1], evaluation=samples.timed(1.1))
+    assert [node.target for node in trials.offers()[0].nodes] == kept
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])
