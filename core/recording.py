@@ -1,10 +1,13 @@
 """Real calls, and the modules that took them, as they travel between workers."""
 
 import copy
+import pkgutil
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -98,7 +101,20 @@ class Pickler(cloudpickle.Pickler):
             return _new_lock, (type(value).__name__ == "RLock",)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
+        if _holds_context(value) and (name := _global_name(value)):
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
+
+
+def _holds_context(value: Any) -> bool:
+    """Transformers' hooks read such a global, and a copy of it would never be set."""
+    fields = () if isinstance(value, _OPAQUE) else getattr(value, "__dict__", {}).values()
+    return any(type(part) is ContextVar for part in (value, *fields))
+
+
+def _global_name(value: object) -> str | None:
+    scopes = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    return next((f"{name}:{key}" for name, scope in scopes.items() for key in scope if scope[key] is value), None)
 
 
 def _new_lock(reentrant: bool) -> object:

@@ -118,3 +118,13 @@ def test_a_copy_keeps_strides_and_shared_storage():
     assert (left.stride(), left.storage_offset(), left.dtype) == ((6, 1), 1, torch.float64)
     left[0, 2] = -1
     assert (right[0, 0], whole[0, 3]) == (-1, 3)
+
+
+def test_a_model_with_the_hooks_of_transformers_still_collects_its_outputs_in_a_worker(tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 8}
+    model, image = ViTModel(ViTConfig(image_size=16, **sizes)).eval(), torch.randn(1, 3, 16, 16)
+    expected = model(image, output_hidden_states=True).hidden_states
+    recording.save(model, file := tmp_path / "model.pt")
+    torch.testing.assert_close(recording.load(file)(image, output_hidden_states=True).hidden_states, expected)
