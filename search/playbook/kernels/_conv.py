@@ -134,7 +134,8 @@ def prepared_input(
     """For a library, which knows no gate, upsampling or uneven padding. The second result is the padding left to it."""
     x = channels_last(x if gate is None else x * gate)
     if g.upsample > 1:
-        x = F.interpolate(x, scale_factor=g.upsample)
+        with torch.autocast(x.device.type, enabled=False):  # On a GPU it would give float32.
+            x = F.interpolate(x, scale_factor=g.upsample)
     if padding and tuple(padding) != (g.left, g.left, g.top, g.top):
         return F.pad(x, tuple(padding)), (0, 0)
     return x, (g.top, g.left)
