@@ -190,7 +190,7 @@ def _unknown(run: str) -> BadInput:
 
 
 def _computation(target: Target, device: Device) -> str:
-    return hashlib.sha256(json.dumps([target.source, device.label]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([target.source, device.label, *["training"] * target.trains]).encode()).hexdigest()
 
 
 def _run(row: RunRow, candidates: int, cost: float) -> Run:

@@ -22,6 +22,10 @@ class Playbook:
         language = "triton" if brief.device.is_gpu else "cpp"
         if not (everything := self._edit(brief.target, language, None, {})):
             return None
+        # A recalled edit may have this recipe too, but printed for other sizes, or with older kernels.
+        digests = {node.edit.candidate.digest for node in brief.tried}
+        if brief.parent.parent is None and everything.candidate.digest not in digests:
+            return everything
         tried = {node.edit.recipe for node in brief.tried}
         # With default knobs, a neighbour of fitted code would lose whatever its entry is worth.
         fitted = self._fitter.fitted.copy() if self._fitter and any(is_fit(node.edit) for node in brief.path) else {}
@@ -44,7 +48,6 @@ class Playbook:
 def _neighbours(brief: Brief, everything: Edit) -> Iterator[tuple[Recipe, str]]:
     entries, current = everything.recipe, brief.parent.edit.recipe
     if brief.parent.parent is None:
-        yield entries, ""
         if not any(node.evaluation and node.evaluation.right for node in brief.siblings):
             yield from (((entry,), "") for entry in entries)
     elif current:

@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -252,6 +253,11 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(store):
     with pytest.raises(KernelgroveError, match="disk is full"):
         planted.add(planted.root, os.urandom(100_000).hex())
     assert Store().nodes(planted.id) == [planted.root]
+
+
+def test_a_target_in_a_training_step_is_unlike_the_same_one_outside(store):
+    Planted(store, target("a"))
+    assert not store.like_targets(Planted(store, replace(target("a"), guards={"training": {}})).id, "a")
 
 
 def test_like_targets_share_their_source_and_their_card(store):

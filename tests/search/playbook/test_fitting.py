@@ -72,6 +72,13 @@ def test_a_neighbour_of_fitted_code_keeps_its_settings(tmp_path, is_fitted):
     assert neighbour.title == "Drop softmax" and ("method=3" in neighbour.candidate.source) == is_fitted
 
 
+def test_recalled_code_of_the_same_recipe_does_not_stand_in_for_the_first_edit():
+    first, root = edit("for these sizes", recipe=("linear",)), SimpleNamespace(parent=None, edit=edit("own"))
+    recalled = SimpleNamespace(parent=1, edit=edit("for other sizes", recipe=("linear",)), evaluation=None)
+    root.id, playbook = 1, Playbook(SimpleNamespace(run=lambda *_, timeout: first))
+    assert playbook.propose(Brief(target(), GPU, (root,), (root, recalled))) == first
+
+
 def test_a_setting_that_is_fast_and_wrong_is_not_kept(tmp_path, best_method_depends_on_depth, monkeypatch):
     timed = linear_cpu.linear
     monkeypatch.setattr(linear_cpu, "linear", lambda *args, **kw: timed(*args, **kw) * (1 + (kw.get("method") == 3)))
