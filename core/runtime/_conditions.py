@@ -1,6 +1,8 @@
 """What rules out a kernel or a graph, whatever the arguments: gradients, autocast, tracing and hooks."""
 
-from collections.abc import Mapping
+import inspect
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from ._values import tensors_in
 
 NEEDS_GRADIENT = "a gradient may be needed: call the model under torch.no_grad() or torch.inference_mode()"
 TRACED = "the call is being traced or transformed"
+COLLECTED = "Transformers collects outputs from inside the module"
+_COLLECTOR = "transformers.utils.output_capturing"
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FUNCTIONAL)
 
 
@@ -86,11 +90,34 @@ def _named(name: str, value: Any) -> list[tuple[str, torch.Tensor]]:
 def obstacle(modules: Mapping[str, nn.Module], allowed: tuple[type, ...] = ()) -> str | None:
     """Code that the user has put among the submodules, which would be skipped. The root's own hooks still run."""
     for path, module in modules.items():
-        if path and (module._forward_hooks or module._forward_pre_hooks):
+        if path and has_foreign((module._forward_hooks, module._forward_pre_hooks)):
             return f"{path} has a forward hook"
         if path and is_replaced(module, forward := vars(module).get("forward")) and not isinstance(forward, allowed):
             return f"{path}.forward was replaced"
     return None
+
+
+def has_foreign(hooks: Iterable[Mapping[int, Any]]) -> bool:
+    """Hooks other than those that Transformers leaves in a model, which do nothing unless their output is collected."""
+    return any(_output_of(hook) is None for table in hooks if table for hook in table.values())
+
+
+def hooked_outputs(modules: Mapping[str, nn.Module]) -> tuple[str, ...]:
+    """What Transformers could collect from the submodules, such as `attentions`."""
+    hooks = [hook for path, module in modules.items() if path for hook in module._forward_hooks.values()]
+    return tuple({*filter(None, map(_output_of, hooks))})
+
+
+def collected() -> Mapping[str, Any]:
+    """The outputs that a Transformers model around this call has been asked for."""
+    library = sys.modules.get(_COLLECTOR)
+    return (library and library._active_collector.get()) or {}
+
+
+def _output_of(hook: Any) -> str | None:
+    is_known = inspect.isfunction(hook) and hook.__module__ == _COLLECTOR and "_active_collector" in hook.__globals__
+    names = hook.__code__.co_freevars if is_known else ()
+    return hook.__closure__[names.index("key")].cell_contents if "key" in names else None
 
 
 def is_replaced(module: nn.Module, forward: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ._capturable import capturable
-from ._conditions import is_capturing, unfit_context
+from ._conditions import COLLECTED, collected, has_foreign, is_capturing, unfit_context
 from ._patch import Patch
 from ._runtime import stand_ins
 from ._stand_in import StandIn
@@ -56,7 +56,7 @@ class WholeCall(StandIn):
         if is_dynamo_compiling():
             return self.original(*args, **kwargs)
         reason = unfit_context(self.module, args, kwargs, self._trains)
-        reason = "it is inside another CUDA graph" if is_capturing() else reason
+        reason = "it is inside another CUDA graph" if is_capturing() else COLLECTED if collected() else reason
         if reason:
             self.tally.whole_calls[reason] += 1
             return self.original(*args, **kwargs)
@@ -92,7 +92,7 @@ class WholeCall(StandIn):
             self.refresh()
         for patch in self._parts.patches:
             patch.review()
-        return "a submodule has a forward hook" if any(self._parts.hooks) else None
+        return "a submodule has a forward hook" if has_foreign(self._parts.hooks) else None
 
     def settle(self) -> None:
         for patch in self._parts.patches:

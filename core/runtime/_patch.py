@@ -8,7 +8,18 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._conditions import TRACED, is_capturing, is_replaced, is_traced, obstacle, other_step, unfit_context
+from ._conditions import (
+    COLLECTED,
+    TRACED,
+    collected,
+    hooked_outputs,
+    is_capturing,
+    is_replaced,
+    is_traced,
+    obstacle,
+    other_step,
+    unfit_context,
+)
 from ._facts import Survey, difference
 from ._stand_in import StandIn
 from ._tally import Tally
@@ -27,6 +38,7 @@ class Patch(StandIn):
     traced: Target | str | None = None
     _watcher: Callable[[], bool | None] = staticmethod(lambda: True)
     _refusal = ""
+    _hooked: tuple[str, ...] = ()
     _outline: tuple[Any, ...] = ()
 
     def __init__(self, module: nn.Module, targets: Sequence[Target], tally: Tally) -> None:
@@ -74,6 +86,9 @@ class Patch(StandIn):
         reasons = unfit_context(self.module, args, kwargs, self._trains)
         if reasons is not None:
             return reasons
+        for output in self._hooked:
+            if output in collected():
+                return COLLECTED
         for target in self.usable:
             reason = target.check(args, kwargs)
             if self._trains and reason is None:
@@ -105,7 +120,7 @@ class Patch(StandIn):
                 survey = Survey(self.module)
             self._refusal = "; ".join(f"{name}: {reason}" for name, reason in refusals.items() if reason)
             self.usable = tuple(target for target in fitting if not refusals[target.name])
-            self._outline = _outline(survey)
+            self._outline, self._hooked = _outline(survey), hooked_outputs(survey.modules)
             self._watcher = self._weights.watching(watch(survey))
 
     # Makes torch.compile run it while tracing, as `assume_constant_result` does after a second of imports.

@@ -58,7 +58,7 @@ def _structure(lines: Function, module: nn.Module, is_root: bool) -> None:
         _entry(lines, vars(module), "forward")
     if hasattr(type(module), "__iter__"):  # Some containers renumber their children into a new dict.
         _entry(lines, vars(module), "_modules", by_identity=True)
-    for holder in (module._modules, module._parameters, module._buffers):
+    for holder in (module._modules, module._parameters, module._buffers, *hooks):
         for name in holder:
             _entry(lines, holder, name)
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.runtime._capturable import scripts_as_python
+from kernelgrove.core.runtime._conditions import has_foreign
 from kernelgrove.core.runtime._facts import BOOKKEEPING
 from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, is_tensor, notes, value
 from kernelgrove.core.tape.held import all_held, bind_held_tensors, guard_held_tensors, guard_what_objects_held
@@ -148,7 +149,7 @@ def _watching(recorder: Recorder, indices: tuple[str, ...]) -> Iterator[None]:
     root = recorder.tape.module
     with ExitStack() as undo:
         for path, module in root.named_modules(remove_duplicate=False):
-            if path and (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+            if path and (has_foreign((module._forward_hooks, module._forward_pre_hooks)) or "forward" in vars(module)):
                 raise Untapeable(f"`{path}` has hooks")
             for key, item in (module._parameters | module._buffers | vars(module)).items():
                 name = f"{path}.{key}".lstrip(".")

@@ -382,6 +382,20 @@ def attentions_are_given_when_asked_for(twins):
 
 
 @scenario(TRANSFORMERS)
+def hidden_states_are_collected_around_the_kernels(twins):
+    x = twins.inputs()
+    with torch.no_grad():
+        found = [model(inputs_embeds=x, output_hidden_states=True).hidden_states for model in twins]
+    assert len(found[0]) == 3
+    close(*found)
+    twins.agree(x)
+    for attention in (model.get_submodule(f"{twins.layer}.self_attn") for model in twins):
+        attention._forward_hooks.clear()  # As many hooks as before, but this one is the user's.
+        attention.register_forward_hook(lambda _, args, result: (-result[0], result[1]))
+    twins.agree(x, because="hook")
+
+
+@scenario(TRANSFORMERS)
 def settings_that_the_layers_never_read_do_not_matter(twins):
     twins.patched.config.update({"_name_or_path": "elsewhere", "use_cache": True, "dtype": torch.float32, "note": 1})
     twins.patched.generation_config.temperature = 0.5
