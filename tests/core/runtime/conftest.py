@@ -14,7 +14,7 @@ def on(request, tmp_path):
     def package(winners=(), finish=None):
         fast = samples.imported(tmp_path, winners, finish or Finish(graph=True))
         if request.param == "cpu":
-            sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+            sys.modules[f"{fast.__name__}._graph"].Capture = RecordedOperators
         return fast
 
     def randn(*shape):

@@ -106,7 +106,7 @@ def test_a_stock_export_compiles_generation_over_a_static_cache_and_leaves_no_tr
 
 def test_a_graph_around_compiled_targets_keeps_what_it_reads_and_compiles_nothing_anew(tmp_path, graphs):
     fast, model, plain = blocks(tmp_path, Finish("targets", graph=True))
-    sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+    sys.modules[f"{fast.__name__}._graph"].Capture = RecordedOperators
     agree(model, plain, calls=4)
     assert (fast.stats(model)["whole_calls"]["replayed"], fast.stats(model)["served"], len(graphs)) == (2, 8, 2)
     (graph,) = model.forward._graphs._graphs.values()

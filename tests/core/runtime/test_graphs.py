@@ -308,7 +308,7 @@ def away(on):
     if on.device == "cuda":
         yield fast, "cuda"
     else:
-        sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedElsewhere
+        sys.modules[f"{fast.__name__}._graph"].Capture = RecordedElsewhere
         with other_device() as device:
             yield fast, device
 
@@ -346,7 +346,7 @@ def test_a_write_to_a_number_that_the_model_holds_on_the_host_shows_in_the_next_
 
 
 def test_packages_take_turns_to_capture(on):
-    first, second = (sys.modules[f"{on.package().__name__}._graphs"] for _ in range(2))
+    first, second = (sys.modules[f"{on.package().__name__}._graph"] for _ in range(2))
     assert first is not second
     assert first._capturing is second._capturing
 

@@ -39,7 +39,7 @@ def with_steps(source, folder, recipe=None):
     steps = [target for target in trace.targets if target.class_name.endswith(("Layer", "Block")) and target.calls > 2]
     winners = [(step, rewrite_file(step.recording, "triton", recipe).candidate) for step in steps]
     fast = imported(render_package(winners, Finish(graph=True)), folder)
-    sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+    sys.modules[f"{fast.__name__}._graph"].Capture = RecordedOperators
     return fast, recording.load(trace.snapshot.file)
 
 

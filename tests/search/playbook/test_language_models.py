@@ -136,7 +136,7 @@ def test_the_evaluator_accepts_the_decoding_step(generation, tmp_path):
 def test_under_the_graph_finish_the_kernels_serve_every_call_of_generate(generation, tmp_path):
     workload = recording.load(generation.snapshot.file)
     fast = imported(render_package(layers_of(generation), Finish(graph=True)), tmp_path)
-    sys.modules[f"{fast.__name__}._graphs"].Capture = RecordedOperators
+    sys.modules[f"{fast.__name__}._graph"].Capture = RecordedOperators
 
     def logits():
         with forced(workload.model) as steps:
