@@ -105,7 +105,7 @@ class Survey:
         if isinstance(value, torch.Tensor):
             self._tensor(key, value)
         elif is_plain(value):
-            if key.endswith("._experts_implementation") and value == "batched_mm":
+            if value == "batched_mm" and "._experts_implementation" in key:
                 value = "grouped_mm"  # They compute the same, and `generate` switches between them as it goes.
             if isinstance(value, dict):
                 value = {name: item for name, item in value.items() if not self._is_private_field(value, name)}
