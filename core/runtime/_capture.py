@@ -27,9 +27,14 @@ class Capture:
         with torch.cuda.device(self._device), torch.random.fork_rng([self._device]):
             # On the capture's stream, it would put cuBLAS's workspace outside the graph, where torch may free it.
             warm_up()
-            with capturing(self._graph):
-                result = step()
-            self._graph.replay()  # Until then, a tensor that the step has put in a cache of its own holds no values.
+            # A tensor that the step puts in a small cache of its own holds no values until the first replay.
+            try:
+                with capturing(self._graph):
+                    result = step()
+            except Exception:
+                warm_up()  # It pushes such a tensor out again, as it has pushed out the one before.
+                raise
+            self._graph.replay()
         return result
 
     def take_turn(self) -> None:

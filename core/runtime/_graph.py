@@ -54,12 +54,13 @@ class Graph:
         rehearsal = self._rehearsal = Rehearsal(device, self._twins)
 
         def warm_up() -> None:
+            rehearsal.is_capturing = False
             step(*args, **kwargs)
             if rehearsal.unmoved:  # As in a compiled model, where nothing sees what becomes of it.
                 raise RuntimeError(ONLY_MOVED)
 
         def captured() -> tuple[Any, list[torch.Tensor]]:
-            rehearsal.begin_capture()
+            rehearsal.is_capturing = True
             result, answers = step(*args, **kwargs), rehearsal.answers
             return result, [torch.stack(answers).all()] if len(answers) > 1 else answers
 

@@ -39,7 +39,7 @@ class Rehearsal:
         self._borrowed: set[torch.UntypedStorage] = set()
         self._residents: list[tuple[torch.Tensor, torch.device, torch.Tensor]] = []
         self._decisions: deque[_Decision] = deque()
-        self._is_capturing = False
+        self.is_capturing = False
         self._branches: dict[Hashable, bool] = {}
         self._uniform: dict[Hashable, bool] = {}
         self.served: Counter[str] = Counter()
@@ -51,17 +51,14 @@ class Rehearsal:
         """Other threads go on calling the model meanwhile."""
         return threading.get_ident() == self._thread
 
-    def begin_capture(self) -> None:
-        self._is_capturing = True
-
     def count(self, choice: Target | str) -> None:
-        if self._is_capturing:
+        if self.is_capturing:
             counter, key = (self.served, choice.name) if isinstance(choice, Target) else (self.reasons, choice)
             counter[key] += 1
 
     def branch(self, condition: torch.Tensor, place: Hashable) -> bool:
         """For an `if` on a tensor. The capture goes the way that the eager call went, and each replay proves that."""
-        if not self._is_capturing or place not in self._branches:
+        if not self.is_capturing or place not in self._branches:
             self._branches[place] = bool(condition)
         else:
             self.answers.append(condition.bool().reshape(()) == self._branches[place])
@@ -69,7 +66,7 @@ class Rehearsal:
 
     def is_uniform(self, tensor: torch.Tensor, place: Hashable) -> bool:
         """Whether each tensor that the eager call had at this place was all true or all false. It proves nothing."""
-        if not self._is_capturing:
+        if not self.is_capturing:
             is_uniform = tensor.count_nonzero().item() in (0, tensor.numel())
             self._uniform[place] = self._uniform.get(place, True) and is_uniform
         return self._uniform.get(place, False)
@@ -77,7 +74,7 @@ class Rehearsal:
     def keep(self, tensors: list[torch.Tensor]) -> None:
         """Holds the memory that both calls read. A cache, as of DETR's positions, may drop it while the graph lives."""
         for storage in (tensor.untyped_storage() for tensor in tensors if _has_storage(tensor)):
-            if not self._is_capturing:
+            if not self.is_capturing:
                 self._seen.add(storage)
             elif storage in self._seen:
                 self._borrowed.add(storage)
@@ -98,14 +95,14 @@ class Rehearsal:
             is_alike = (known.dtype, known.stride(), place) == (host.dtype, host.stride(), device)
             if is_alike and torch.equal(known, host):
                 return copy.clone()
-        if self._is_capturing:
+        if self.is_capturing:
             raise RuntimeError("the host gives the GPU other values in each call")
         self._residents.append((host, device, copy := host.to(device)))
         return copy.clone()
 
     def call(self, patch: Patch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict[Any, Any](enumerate(args)) | kwargs
-        if not self._is_capturing:
+        if not self.is_capturing:
             choice = patch.choose(args, kwargs, bool)
             self._decisions.append(_Decision(patch, choice, frozenset(at for at in given if given[at] is None)))
         elif not self._decisions or self._decisions[0].patch is not patch:

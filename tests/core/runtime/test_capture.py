@@ -1,6 +1,7 @@
 """What surrounds a real capture. Without a GPU, mocks show the calls that torch gets."""
 
 import contextlib
+import functools
 import gc
 import itertools
 from unittest import mock
@@ -28,6 +29,12 @@ def test_nothing_is_collected_during_a_capture_and_the_warm_up_is_not_on_its_str
     Capture("cuda").record(look, look)
     assert seen == [(True, False), (False, True)]
     assert gc.isenabled()
+
+
+def test_a_failed_capture_is_followed_by_an_eager_call(mocked):
+    with pytest.raises(ZeroDivisionError):
+        Capture("cuda").record(warm_up := mock.Mock(), lambda: 1 / 0)
+    assert warm_up.call_count == 2
 
 
 def test_living_graphs_have_different_streams(mocked):
@@ -59,6 +66,18 @@ def test_after_a_failed_capture_memory_is_freed_and_numbers_are_drawn():
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= before
     assert torch.cuda.current_stream() == stream
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_no_tensor_without_values_in_a_small_cache():
+    table = functools.lru_cache(1)(lambda value: torch.full((4,), value, device="cuda"))
+
+    def step():
+        return table(3.0).sum().item() + table(5.0).sum().item()
+
+    with pytest.raises(RuntimeError):
+        Capture(torch.device("cuda", 0)).record(step, step)
+    assert step() == 32
 
 
 @pytest.mark.gpu
