@@ -62,4 +62,14 @@ def copied(value: Any) -> Any:
     """A deep copy, in which a view takes only the memory that it shows."""
     if isinstance(value, torch.Tensor):
         return value.clone()
-    return copy.deepcopy(value, {id(tensor): tensor.clone() for tensor in tensors_in(value)})
+    copies: dict[int, torch.Tensor] = {}
+    batches: dict[Any, list[torch.Tensor]] = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors_in(value)}.items():
+        if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.is_contiguous():
+            copies[key] = torch.empty_like(tensor)
+            batches.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+        else:
+            copies[key] = tensor.clone()
+    for batch in batches.values():  # On a GPU, all the keys and values of a cache take one launch.
+        torch._foreach_copy_([copies[id(tensor)] for tensor in batch], batch)
+    return copy.deepcopy(value, copies)
