@@ -151,9 +151,9 @@ class Decoding(Generate):
         if refusal:
             return self._ordinary(refusal, kwargs)
         self._cache, self._latest = weakref.ref(cache), Latest(room, cache, length + 1)
-        kind, logits = outcome
+        kind, fields = outcome
         encoded = {ENCODED: kwargs["encoder_outputs"][0]} if is_pair(cache) else {}
-        return kind(logits=logits, **{name: cache}, **encoded)
+        return kind(**fields, **{name: cache}, **encoded)
 
     def _room(self, cache: Any, capacity: int) -> Room | None:
         grown, states = keys_and_values(cache), [*recurrent_states(own(cache).layers), *crossed(cache)]

@@ -105,10 +105,10 @@ class Loop:
             tokens.copy_(chooser.ids[:, -1:])
             torch._foreach_add_(counters, 1)
             room.show(latest.length + steps)
-            _, logits = bare.replay()
+            _, fields = bare.replay()
             if chooser.has_ended():
                 return True, steps
-            chooser.choose(logits)
+            chooser.choose(fields["logits"])
             steps += 1
         return False, steps
 

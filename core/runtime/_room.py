@@ -26,7 +26,7 @@ from ._capturable import capturable
 from ._graphs import Graphs
 from ._stand_in import StandIn
 from ._step import Step
-from ._values import copied
+from ._values import copied, holds_objects
 
 ENCODED = "encoder_last_hidden_state"
 SWITCH = "_optimize_model_for_decode"
@@ -69,19 +69,22 @@ class Room:
             self.failure = "the cache has a window of which the model's masks know nothing"
 
     def attempt(self, cache: Any, name: str, length: int, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
-        """One step's kind of result and its logits, or else the reason that the cache is still as it was."""
+        """One step's kind of result and its fields, or else the reason that the cache is still as it was."""
         others = {key: value for key, value in kwargs.items() if key != name}
         padding = others.pop(named(cache, "attention_mask"), None) if self._slots else None
         # Under capture Transformers would keep an encoder's mask that hides nothing, and the layers would not fit.
         if is_pair(cache) and isinstance(mask := others.get("attention_mask"), Tensor) and _hides_nothing(mask):
             others["attention_mask"] = None
+        # Transformers lengthens these at each step, though only a prompt reads them.
+        grown = [key for key, value in others.items() if key.endswith("token_type_ids") and _is_long(value)]
+        names, others = (name, *grown), {key: value for key, value in others.items() if key not in grown}
         self._has_entered = self._has_run = False
         enter = functools.partial(self._enter, cache, length, padding)
         try:
-            outcome, refusal = self.graphs.attempt((name,), others, enter)
+            outcome, refusal = self.graphs.attempt(names, others, enter)
             if self._has_run and self._recurrent:  # Capturing ran it more than once.
                 self._undo()
-                outcome, refusal = self.graphs.attempt((name,), others, enter)
+                outcome, refusal = self.graphs.attempt(names, others, enter)
         except Exception:
             self._undo()
             raise
@@ -130,8 +133,9 @@ class Room:
             holder[key] = state
         self._views = [*keys_and_values(cache)]
 
-    def _step(self, cache_name: str, /, **kwargs: Any) -> Any:
+    def _step(self, cache_name: str, /, *grown: str, **kwargs: Any) -> Any:
         self._has_run, tally = True, self._whole.tally
+        kwargs |= dict.fromkeys(grown, _UNREAD)
         step = Step(self._slots, self.length, self.drops_masks, self.exempt)
         cache = self._kind()  # The guards know the cache by its class, so that stays.
         cache.layers, cache.takes_deferred = self._layers, self.drops_masks
@@ -149,15 +153,27 @@ class Room:
         finally:
             tally.step = None
         in_place = list(map(id, recurrent_states(self._layers))) == list(map(id, self._recurrent))
-        if (
-            set(result) - {ENCODED} != {"logits", cache_name}
-            or result[cache_name] is not cache
-            or not step.is_complete()
-        ):
-            raise RuntimeError("it returns more than logits, or does not update each layer of its cache once")
+        fields = {name: field for name, field in result.items() if name not in (ENCODED, cache_name)}
+        if holds_objects(fields) or result.get(cache_name) is not cache or not step.is_complete():
+            raise RuntimeError("it returns more than tensors, or does not update each layer of its cache once")
         if not in_place:
             raise RuntimeError("it replaces a recurrent state")
-        return type(result), result["logits"]
+        return type(result), fields
+
+
+class _Unread(Tensor):
+    """Stands for an argument that a graph cannot hold, and proves that the step has no use for it."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise TypeError("it reads the types of earlier tokens")
+
+
+_UNREAD = _Unread()
+
+
+def _is_long(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] > 1
 
 
 def _masks_windows(model: torch.nn.Module) -> bool:

@@ -129,6 +129,42 @@ def test_windows_soft_caps_and_other_positions_replay_and_leave_a_true_cache(on,
     assert replays(fast, model) >= 12
 
 
+def test_experts_keep_their_kernels_though_generate_chooses_other_code_for_its_steps(on):
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=4, experts_implementation="grouped_mm")
+    fast, model, plain = twins(on, transformers.AutoModelForCausalLM.from_config(config).eval())
+    model.set_experts_implementation("batched_mm")  # On a GPU, Transformers 5.17 does so by itself.
+    agree(model, plain, prompts(on))
+    assert fast.stats(model)["served"] == 5 * len(LAYERS)
+
+
+def test_the_steps_after_an_image_replay(on):
+    torch.manual_seed(0)
+    text = SIZES | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=2)
+    fast, model, plain = twins(on, transformers.Qwen2VLForConditionalGeneration(config).eval(), winners=[])
+    prompt = prompts(on, batch=1, length=8).index_fill(1, torch.arange(1, 5, device=on.device), 2)
+    image = {"pixel_values": on.randn(16, 24), "image_grid_thw": prompt.new_tensor([[1, 4, 4]])}
+    agree(model, plain, prompt, tokens=8, mm_token_type_ids=(prompt == 2).int(), **image)
+    assert replays(fast, model) == 5
+
+
+def test_a_step_that_reads_the_types_of_earlier_tokens_is_not_replayed(on):
+    class Typed(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            return super().prepare_inputs_for_generation(input_ids, **kwargs) | {"token_type_ids": input_ids}
+
+        def forward(self, token_type_ids=None, **kwargs):
+            result = super().forward(**kwargs)
+            result.logits = result.logits * token_type_ids.shape[1]
+            return result
+
+    fast, model, plain = twins(on, Typed(models.llama().config).eval(), winners=[])
+    agree(model, plain, prompts(on))
+    assert any("types of earlier tokens" in reason for reason in fast.stats(model)["whole_calls"])
+
+
 def test_a_window_that_only_the_cache_heeds_still_hides_old_keys(on):
     (plain := models.llama()).config.sliding_window = 4
     _, model, plain = twins(on, plain, winners=[])
@@ -142,7 +178,7 @@ def test_a_returned_cache_survives_the_next_text_and_a_passed_one_is_never_repla
     torch.testing.assert_close(states(found), states(expected), rtol=1e-3, atol=1e-3)
     before = replays(fast, model)
     ours = generated(model, found.sequences, past_key_values=cache_of(found))
-    assert torch.equal(ours.sequences, generated(plain, found.sequences).sequences)
+    assert torch.equal(ours.sequences, generated(plain, found.sequences, past_key_values=cache_of(expected)).sequences)
     assert replays(fast, model) == before
 
 
