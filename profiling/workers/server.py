@@ -46,13 +46,21 @@ def serve(orders: socket.socket, unsafe: list[str]) -> None:
 
 def _preload(names: list[str]) -> None:
     previous = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Or a subprocess's exit status would be lost.
-    for name in names:
+    for at, name in enumerate(names):
         with contextlib.suppress(Exception):  # The job that needs it meets the same error, and reports it.
             importlib.import_module(name)
-        if torch.cuda.is_initialized():  # As `fla` does. Each worker will import it for itself.
-            os.execv(sys.executable, [*sys.orig_argv, name])
+        if _has_started_cuda():  # Each worker will import it for itself, and the rest of its package.
+            package = name.partition(".")[0]
+            os.execv(sys.executable, [*sys.orig_argv, *(n for n in names[at:] if n.partition(".")[0] == package)])
     signal.signal(signal.SIGCHLD, previous)
     gc.freeze()  # Or each fork's first collection would copy every page.
+
+
+def _has_started_cuda() -> bool:
+    """As `fla` does. Where NVML fails, `is_available` does too, and only a fork can tell."""
+    if (pid := os.fork()) == 0:
+        os._exit(torch.cuda._is_in_bad_fork())
+    return bool(os.waitpid(pid, 0)[1])
 
 
 if __name__ == "__main__":

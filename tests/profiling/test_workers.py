@@ -163,7 +163,8 @@ with Workers(pathlib.Path({str(tmp_path)!r})) as workers:
 
 
 def test_a_library_that_starts_cuda_is_kept_out_of_the_fork_server(tmp_path, monkeypatch):
-    (tmp_path / "eager_library.py").write_text("import torch\ntorch.cuda._initialized = True")
+    spoil = "def spoil():\n    torch.cuda._initialized, torch.cuda._is_in_bad_fork = True, lambda: True"
+    (tmp_path / "eager_library.py").write_text(f"import os, torch\n{spoil}\nos.register_at_fork(after_in_child=spoil)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with Workers(tmp_path / "scratch") as own:
         own.use(Snapshot("", libraries=("eager_library",)))
