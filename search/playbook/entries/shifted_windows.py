@@ -35,25 +35,26 @@ from kernelgrove.search.playbook.entries._labels import (
 
 TITLE = "Attend to shifted windows in place"
 STAGE = 19
-Layout = tuple[int, int, int, int, int, int]
+Layout = tuple[int, int, int, int, int, int, bool]
+"""The sides of the image, of a window and of the shift, and whether windows are spread out as a grid."""
 _FACTORIES = {"new_zeros", "zeros", "arange"}
 
 
 def rewrite(tape: Tape, language: Language) -> None:
     for call in tape.find("kernels.window_attention"):
-        projection = _projection(call)
-        for image in reversed(_sources(projection)) if projection else ():
-            if projection and (found := _match(call, projection, image)):
-                _replace(tape, call, projection, image, *found)
+        projections = _projections(call)
+        for image in reversed(_sources(projections[0])) if projections else ():
+            if found := _match(call, projections[0], image):
+                _replace(tape, call, projections, image, *found)
                 break
 
 
-def _projection(call: Node) -> Node | None:
-    """The one linear layer that makes q, k and v, and nothing else."""
+def _projections(call: Node) -> list[Node]:
+    """The linear layers that make q, k and v from the same rows, and nothing else."""
     steps = set[Node]().union(*(back_to_linear(part) for part in nodes_in(call.args[:3])))
     linears = [step for step in steps if op(step) == "linear"]
     is_private = all(user in steps or user is call for step in steps for user in users(step))
-    return linears[0] if len(linears) == 1 and is_private else None
+    return linears if len({argument(step, 0, "input") for step in linears}) == 1 and is_private else []
 
 
 def _sources(projection: Node) -> list[Node]:
@@ -111,28 +112,37 @@ def _layout(order: Tensor, batch: int, height: int, width: int) -> Layout | None
     (down, right), tokens = divmod(int(order[0, 0]), width), order.shape[1]
     pixels = torch.arange(order.numel(), dtype=order.dtype, device=order.device).view(batch, height, width)
     for tall in (side for side in range(down + 1, height + 1) if not tokens % side and not height % side):
-        layout = (height, width, tall, tokens // tall, down, right)
-        if not width % layout[3] and right < layout[3] and torch.equal(_in_windows(pixels, layout), order):
-            return layout
+        for is_grid in (False, True):
+            layout = (height, width, tall, tokens // tall, down, right, is_grid)
+            if not width % layout[3] and right < layout[3] and torch.equal(_in_windows(pixels, layout), order):
+                return layout
     return None
 
 
 def _in_windows(images: Tensor, layout: Layout) -> Tensor:
-    height, width, tall, wide, down, right = layout
+    height, width, tall, wide, down, right, is_grid = layout
+    if is_grid:
+        return (
+            images.view(-1, tall, height // tall, wide, width // wide).permute(0, 2, 4, 1, 3).reshape(-1, tall * wide)
+        )
     cut = images.roll((-down, -right), (1, 2)).view(-1, height // tall, tall, width // wide, wide)
     return cut.transpose(2, 3).reshape(-1, tall * wide)
 
 
-def _replace(tape: Tape, call: Node, projection: Node, image: Node, layout: Layout, linear: Node, end: Node) -> None:
-    rows, (q, k, v, _, mask) = argument(projection, 0, "input"), call.args
+def _replace(
+    tape: Tape, call: Node, projections: list[Node], image: Node, layout: Layout, linear: Node, end: Node
+) -> None:
+    rows, (q, k, v, _, mask) = argument(projections[0], 0, "input"), call.args
     dropped = ancestors(end, lambda step: step is not image and step > image)
     in_order = tape.add(rows.next, "reshape", image, -1, *value(rows).shape[1:], like=rows)
-    rows.replace_all_uses_with(in_order, lambda user: user is projection or user.target is size)
+    rows.replace_all_uses_with(in_order, lambda user: user in projections or user.target is size)
     table, index = _lookup(argument(call, 3, "bias"), value(call).shape)
     options: dict[str, Any] = {**call.kwargs, **({"index": index} if index else {})}
+    if layout[6]:
+        options["grid"] = True
     if isinstance(mask, Node):
         options |= _mask_option(mask, layout)
-    attended = tape.add(call, kernel("triton", "shifted_windows"), q, k, v, table, layout, like=call, **options)
+    attended = tape.add(call, kernel("triton", "shifted_windows"), q, k, v, table, layout[:6], like=call, **options)
     notes(attended).restrided = True
     tape.replace(call, attended, [step for step in dropped if step > image])
     rows = argument(linear, 0, "input")
@@ -161,7 +171,7 @@ def _lookup(bias: Node, shape: torch.Size) -> tuple[Node, Node | None]:
 
 def _mask_option(mask: Node, layout: Layout) -> dict[str, Any]:
     """A mask that is built from sizes alone, and parts what the shift has joined, is a single number."""
-    height, width, _, _, down, right = layout
+    height, width, _, _, down, right, _ = layout
     real, steps = value(mask), _builders(mask)
     lines, columns = (torch.arange(side, device=real.device) for side in (height, width))
     sides = _in_windows((2 * (lines[:, None] < down) + (columns < right))[None], layout)

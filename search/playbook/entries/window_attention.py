@@ -1,5 +1,7 @@
 """On a GPU, attention inside small windows takes one tile for each head, and reads one shift mask for all images."""
 
+import math
+import operator
 from typing import Any
 
 from torch.fx import Node
@@ -48,13 +50,28 @@ def _are_windows(tape: Tape, q: Node, k: Node, v: Node) -> bool:
 
 
 def _terms(tape: Tape, total: Node, q: Node, before: Node) -> tuple[Node, Node | None]:
-    """The bias, and the mask as it was before it was copied for each image."""
+    """The bias, and the sum of the masks as they were before they were copied for each image."""
     if op(total) == "add" and len(total.all_input_nodes) == 2 and not total.kwargs:
-        bias, spread = total.all_input_nodes
-        if op(spread) == "kernels.regrouped" and fits_kernel(bias, spread):
-            mask, groups = argument(spread, 0, "mask"), argument(spread, 1, "groups")
-            shapes = notes(mask).sizes or [value(mask).shape]
-            by_window = len(groups) == 3 and value(groups[2]) == value(q).shape[1]
-            if by_window and all(len(shape) == 5 and shape[0] == 1 for shape in shapes):
-                return bias, tape.add(before, "squeeze", mask, 0)
+        rest, spread = total.all_input_nodes
+        if fits_kernel(rest, spread) and (source := _before_spreading(spread, q)):
+            (bias, other), mask = _terms(tape, rest, q, before), tape.add(before, "squeeze", source, 0)
+            if other is None:
+                return bias, mask
+            is_alike = value(other).shape == value(mask).shape
+            return (bias, tape.add(before, operator.add, other, mask)) if is_alike else (rest, mask)
     return total, None
+
+
+def _before_spreading(spread: Node, q: Node) -> Node | None:
+    """[1, windows, heads, queries, keys], if `spread` repeats that for each image."""
+    if op(spread) == "kernels.regrouped":
+        mask, groups = argument(spread, 0, "mask"), argument(spread, 1, "groups")
+        by_window = len(groups) == 3 and value(groups[2]) == value(q).shape[1]
+    elif op(spread) == "reshape" and op(repeated := argument(spread, 0, "input")) == "expand":
+        mask, sizes = argument(repeated, 0, "input"), notes(repeated).sizes
+        by_window = [shape[1:] for shape in sizes] == [shape[1:] for shape in notes(mask).sizes]
+        by_window &= notes(spread).sizes == [(math.prod(shape[:2]), *shape[2:]) for shape in sizes]
+    else:
+        return None
+    shapes = notes(mask).sizes or [value(mask).shape]
+    return mask if by_window and all(len(shape) == 5 and shape[0] == 1 for shape in shapes) else None

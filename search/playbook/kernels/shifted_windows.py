@@ -19,8 +19,13 @@ from ._windows import attended, check_windows, cosine_terms, dense_rows
 @triton.jit
 def _pixel(window, token, LAYOUT: tl.constexpr):
     """Where a window's token lies in the image, and across which of the image's edges the shift has carried it."""
-    y = window // (LAYOUT[1] // LAYOUT[3]) * LAYOUT[2] + token // LAYOUT[3] + LAYOUT[4]
-    x = window % (LAYOUT[1] // LAYOUT[3]) * LAYOUT[3] + token % LAYOUT[3] + LAYOUT[5]
+    across: tl.constexpr = LAYOUT[1] // LAYOUT[3]
+    if LAYOUT[6]:
+        y = window // across + token // LAYOUT[3] * (LAYOUT[0] // LAYOUT[2]) + LAYOUT[4]
+        x = window % across + token % LAYOUT[3] * across + LAYOUT[5]
+    else:
+        y = window // across * LAYOUT[2] + token // LAYOUT[3] + LAYOUT[4]
+        x = window % across * LAYOUT[3] + token % LAYOUT[3] + LAYOUT[5]
     return y % LAYOUT[0] * LAYOUT[1] + x % LAYOUT[1], 2 * (y // LAYOUT[0]) + x // LAYOUT[1]
 
 
@@ -96,6 +101,7 @@ def shifted_windows(
     scale: float | None = None,
     cosine: Tensor | None = None,
     eps: float = 0.0,
+    grid: bool = False,
     *,
     images: Literal[0, 1, 2, 4, 8, 16] = 0,
     stages: Literal[1, 2, 3] = 2,
@@ -105,6 +111,7 @@ def shifted_windows(
     q, k, v and the result are [windows, heads, tokens, size], but hold the pixels in the order of the image. `layout`
     is the height and width of the image, of a window, and of the shift. With `index`, `bias` is a table of [entries,
     heads]. `mask` is for one image. `fill` is added between tokens that only the shift has brought together.
+    With `grid`, a window's tokens are spread evenly over the image.
     """
     check_windows(q, k, v, bias, mask, cosine)
     (count, heads, tokens, size), (height, width, tall, wide, down, right) = q.shape, layout
@@ -127,12 +134,12 @@ def shifted_windows(
     with on_device_of(q):
         window_terms_kernel[(len(terms) * columns // 16,)](
             terms, table, *table.stride(), None if index is None else index.contiguous(), len(table),
-            mask, *((0,) * 4 if mask is None else mask.stride()), float(fill), heads, tuple(layout), columns,
+            mask, *((0,) * 4 if mask is None else mask.stride()), float(fill), heads, (*layout, grid), columns,
             **early(q),
         )  # fmt: skip
         shifted_windows_kernel[(programs * -(-batch // together),)](
             out, *dense_rows(q), *dense_rows(k), *dense_rows(v), terms, batch, size**-0.5 if scale is None else scale,
-            *cosine_terms(cosine, eps, heads), heads, size, tuple(layout), period, together, rows, columns, deep,
+            *cosine_terms(cosine, eps, heads), heads, size, (*layout, grid), period, together, rows, columns, deep,
             num_warps=4 if columns <= 64 else 8, num_stages=stages if columns <= 64 else 1, **early(q),
         )  # fmt: skip
     return out.transpose(1, 2)

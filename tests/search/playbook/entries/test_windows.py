@@ -96,3 +96,38 @@ def test_windows_in_a_dimension_of_their_own_are_fused_if_they_share_their_bias(
     first, second, third = (tuple(torch.randn(3, batch, 3, 2, 4, 8)) for batch in (2, 3, 1))
     source = on_triton(Does(forward, bias=bias), first, second, folder=tmp_path, at=[third])
     assert ("einsum" not in source) == is_taken
+
+
+@pytest.mark.parametrize("name", ["Swin", "Swinv2"])
+def test_windows_with_three_projections_and_a_mask_that_is_copied_for_each_image_stay_in_place(name, tmp_path):
+    import transformers
+
+    config = getattr(transformers, f"{name}Config")(
+        image_size=16, embed_dim=16, depths=[2], num_heads=[2], window_size=2
+    )
+    block = getattr(transformers, f"{name}Model")(config).encoder.layers[0].blocks[1]
+    first, second = ((torch.randn(batch, 16, 16),) for batch in (1, 2))
+    module = Does(lambda self, x: self.block(x, (4, 4))[0], block=block)
+    source = on_triton(module, first, second, folder=tmp_path)
+    assert "fill=" in source and not any(text in source for text in ("roll", "arange", "normalize"))
+    assert ("post_norm" in source) == (name == "Swinv2")
+
+
+def test_a_mask_that_is_repeated_for_each_window_is_not_taken_for_one_that_is_repeated_for_each_image(tmp_path):
+    def forward(self, q, k, v):
+        spread = self.mask[:, None].expand(-1, len(q) // 3, -1, -1, -1).reshape(-1, 1, 9, 9)
+        return F.scaled_dot_product_attention(q, k, v, self.bias + spread)
+
+    module = Does(forward, bias=(1, 2, 9, 9), mask=(3, 1, 9, 9))
+    assert "window_attention" in on_triton(module, windows(2)[:3], folder=tmp_path)
+
+
+def test_windows_that_are_spread_over_the_image_as_a_grid_stay_in_place(tmp_path):
+    def forward(self, x):
+        cut = x.view(-1, 2, 3, 4, 2, 8).permute(0, 2, 4, 1, 3, 5).reshape(-1, 8, 8)
+        q, k, v = self.qkv(cut).view(-1, 8, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+        rows = self.out(F.scaled_dot_product_attention(q, k, v, self.bias).transpose(1, 2).reshape(-1, 8, 8))
+        return rows.view(-1, 3, 2, 2, 4, 8).permute(0, 3, 1, 4, 2, 5).reshape(-1, 6, 8, 8)
+
+    module = Does(forward, qkv=torch.nn.Linear(8, 24), out=torch.nn.Linear(8, 8), bias=(1, 2, 8, 8))
+    assert "grid=True" in on_triton(module, (torch.randn(2, 6, 8, 8),), folder=tmp_path)

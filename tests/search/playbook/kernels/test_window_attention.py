@@ -46,9 +46,10 @@ def test_cosine_scores_are_those_of_normalised_rows_even_where_one_is_zero(launc
     assert_near(found, scores.softmax(-1) @ v.double(), dtype, slack=4)
 
 
-def test_cosine_scores_compile_for_ampere_and_hopper_without_spills(planned):
+def test_cosine_scores_a_grid_and_the_norm_after_them_compile_for_ampere_and_hopper_without_spills(planned):
     heads, layout = merged(1024, 64, 32, torch.bfloat16, "meta"), (16, 16, 8, 8, 4, 4)
     bias, factor = heads.new_empty(2, 64, 64), heads.new_empty(2)
     find(NAME)(*heads, bias, None, 1.0, factor, 1e-12)
-    find("shifted_windows.shifted_windows")(*heads, bias, layout, None, None, -100.0, 1.0, factor, 1e-12)
+    find("shifted_windows.shifted_windows")(*heads, bias, layout, None, None, -100.0, 1.0, factor, 1e-12, True)
+    find("post_norm.post_norm")(*heads[:2], row := heads.new_empty(32), None, 1e-5, 0.0, row)
     assert not [kernel for kernel in compile_for_gpus(launch for launch, _ in planned) if kernel.spilled_bytes]
