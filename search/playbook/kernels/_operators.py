@@ -63,7 +63,8 @@ def rotate(
         raise ValueError(f"Tables of widths {entries} and {sin.shape[-1]} do not fit heads of size {width}.")
     # Eager code joins a partial rotation with `cat`, whose result is contiguous.
     out = torch.empty_like(x) if rotated == width else x.new_empty(x.shape)
-    cos, sin = cos.expand(*leading, entries), sin.expand(*leading, entries)
+    # The parts of a complex table are strided. Copied later, they would be as large as x, and x would be copied too.
+    cos, sin = ((t if t.stride(-1) == 1 else t.contiguous()).expand(*leading, entries) for t in (cos, sin))
     settings = (rotated // 2, interleaved, repeat, norm is not None, float(eps), float(offset))
     over_rows(kernel, (out,), (x, cos, sin), vector(weight, width), *settings, **knobs)
     return out

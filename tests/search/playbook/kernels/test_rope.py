@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from kernel_backends import DTYPES, assert_near, same_order
 
+from kernelgrove.search.playbook.kernels._operators import rotate
+
 
 def eager(x, cos, sin, interleaved=False, repeat=False):
     if repeat:
@@ -62,3 +64,9 @@ def test_an_empty_batch_gives_an_empty_result(launch):
 def test_tables_wider_than_the_head_are_refused(launch):
     with pytest.raises(ValueError, match="do not fit heads of size 8"):
         launch("rope.rope", queries(8), torch.ones(5, 8), torch.ones(5, 8), False, True)
+
+
+def test_the_parts_of_a_complex_table_cause_no_copy_of_the_heads():
+    x, table, given = queries(16), torch.randn(5, 8, dtype=torch.complex64), []
+    rotate(lambda *arguments: given.extend(arguments), x, table.real, table.imag, True, True)
+    assert given[4] is x and given[8].untyped_storage().nbytes() == table.real.nbytes
