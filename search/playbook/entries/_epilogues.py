@@ -74,13 +74,13 @@ def permutation(node: Node) -> tuple[int, ...] | None:
     return tuple(value(dim) % value(node).ndim for dim in order)
 
 
-def batch_norm_options(node: Node) -> dict[str, Any] | None:
-    """None unless it is a BatchNorm of images by its running statistics."""
+def batch_norm_options(node: Node, rank: int = 4) -> dict[str, Any] | None:
+    """None unless it is a BatchNorm by its running statistics."""
     if op(node) != "batch_norm" or node.target is torch.batch_norm or argument(node, 5, "training", False):
         return None
     vectors = {name: argument(node, at, keyword) for at, (name, keyword) in enumerate(_BATCH_NORM.items(), 1)}
     given = {name: vector for name, vector in vectors.items() if vector is not None}
-    fits = is_image(node) and is_image(argument(node, 0, "input")) and fits_kernel(*given.values())
+    fits = fits_kernel(node, argument(node, 0, "input"), *given.values()) and value(node).ndim == rank
     return given | {"eps": argument(node, 7, "eps", 1e-5)} if fits else None
 
 
@@ -175,7 +175,8 @@ def _step_back(fusion: Fusion, source: Any) -> bool:
 def _zero_padding(pad: Node) -> tuple[int, ...] | None:
     sides = argument(pad, 1, "pad")
     is_zero = argument(pad, 2, "mode", "constant") == "constant" and not argument(pad, 3, "value")
-    return tuple(sides) if is_zero and len(sides) == 4 and all(type(n) is int and n >= 0 for n in sides) else None
+    sides = tuple(n if isinstance(n, Node) and notes(n).moving else value(n) for n in sides)
+    return sides if is_zero and len(sides) == 4 and all(type(n) is int and n >= 0 for n in sides) else None
 
 
 def _nearest_factor(node: Node) -> int | None:

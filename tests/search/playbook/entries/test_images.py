@@ -220,3 +220,27 @@ def test_on_a_gpu_a_norm_reads_the_parts_of_a_concatenation_that_nothing_else_ne
 def test_a_padding_by_nothing_stays_where_another_layer_pads_by_more():
     module = Does(lambda self, x: F.pad(x.sin(), (self.shift, -self.shift)).cos(), shift=0)
     assert not rewrite(replace(recorded(module, (torch.randn(2, 8),)), indices=("shift",)), "cpp", ["idle_steps"])
+
+
+def test_a_batch_norm_over_tokens_joins_its_product_with_the_activation_and_the_residual(tmp_path):
+    def forward(self, x):
+        rows = self.linear(x)
+        return x + F.hardswish(self.norm(rows.flatten(0, 1)).reshape_as(rows))
+
+    module = Does(forward, linear=nn.Linear(8, 8), norm=nn.BatchNorm1d(8))
+    module.norm.running_mean.normal_()
+    first, second, third = ((torch.randn(*sizes, 8),) for sizes in ((2, 5), (3, 4), (1, 1)))
+    source = on_triton(module, first, second, folder=tmp_path, at=[third])
+    assert "skip=" in source and "hardswish" in source and "linear(" not in source and "flatten" not in source
+
+
+def test_a_gpu_leaves_tokens_channels_last_through_a_group_norm(tmp_path):
+    module = Does(lambda self, x: self.linear(self.norm(x.mT).mT), norm=nn.GroupNorm(2, 8), linear=nn.Linear(8, 8))
+    assert ".unsqueeze(2)" in on_triton(module, (torch.randn(2, 5, 8),), folder=tmp_path)
+
+
+def test_a_padding_that_is_worked_out_from_fixed_sizes_joins_the_convolution(tmp_path):
+    module = block(lambda self, x: self.other(F.pad(x, (0, 7 - x.shape[3], 0, 7 - x.shape[2]))))
+    assert "F.pad" not in rewritten(module, (torch.randn(2, 16, 6, 5),), folder=tmp_path).candidate.source
+    first, second, third = ((torch.randn(2, 16, side, 5),) for side in (6, 4, 3))
+    assert "F.pad" in rewritten(module, first, second, folder=tmp_path, at=[third]).candidate.source
