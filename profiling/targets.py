@@ -7,6 +7,7 @@ from torch import nn
 
 from kernelgrove.core.guards import call_kind, facts_and_indices
 from kernelgrove.core.recording import Call, Recording, clone, tensors
+from kernelgrove.core.runtime._values import holds_objects
 from kernelgrove.core.tape.printer import print_tape
 from kernelgrove.core.tape.record import record
 from kernelgrove.core.workload import Workload
@@ -22,7 +23,6 @@ _LARGEST_NETWORK = {"cpu": 100_000_000, "cuda": 300_000_000}
 """In parameters. Verifying a larger one whole, in float64, takes too long."""
 _MOST_INSIDE_NETWORKS = 4
 """On a GPU, where each target compiles for many seconds, and the network's own edit covers its parts."""
-_FEW_SHAPES = 8
 
 
 def choose_targets(workload: Workload, groups: Sequence[Group], total_ms: float) -> Iterator[tuple[Group, Recording]]:
@@ -47,10 +47,15 @@ def _networks(workload: Workload, pending: list[Group], groups: Sequence[Group])
         level = sorted(_outermost(pending), key=lambda group: -group.ms)[:room]
         pending = [group for group in pending if group not in level]
         for group, recording in zip(level, _record_calls(workload, level, groups), strict=True):
-            if recording and _fits_tape(recording):
+            if recording and not _has_cache(recording.calls[0]) and _fits_tape(recording):
                 pending = [other for other in pending if not _paths_in(other, group)]
                 room -= 1
                 yield group, recording
+
+
+def _has_cache(call: Call) -> bool:
+    """A model that writes about an image is searched by layer, as any language model is."""
+    return holds_objects((call.args, call.kwargs))
 
 
 def _layers(
@@ -84,16 +89,12 @@ def _is_large_model(group: Group, model: nn.Module) -> bool:
 
 
 def _is_convolutional(group: Group, model: nn.Module) -> bool:
-    """Whether at least a fifth of its matrices are filters, or stages of several widths follow a patch embedding."""
+    """Whether it has filters for images, if only in a patch embedding, or nothing but filters for sequences."""
     weights = list(model.get_submodule(group.paths[0]).parameters())
     filters, matrices = ([weight for weight in weights if weight.ndim == rank] for rank in (4, 2))
-    if not (filters or matrices):  # Convolutions over sequences, as in front of a speech model.
-        filters = [weight for weight in weights if weight.ndim == 3]
-    has_stages = len({matrix.shape for matrix in matrices}) > _FEW_SHAPES
-    is_image_model = (len(filters) > 1 and 4 * len(filters) >= len(matrices)) or (bool(filters) and has_stages)
-    return (
-        is_image_model and sum(map(torch.numel, weights)) <= _LARGEST_NETWORK["cuda" if filters[0].is_cuda else "cpu"]
-    )
+    if not filters and (matrices or sum(weight.ndim == 3 for weight in weights) < 2):
+        return False
+    return sum(map(torch.numel, weights)) <= _LARGEST_NETWORK["cuda" if weights[0].is_cuda else "cpu"]
 
 
 def _paths_in(inner: Group, outer: Group) -> list[str]:

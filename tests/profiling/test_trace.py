@@ -178,3 +178,27 @@ def test_a_layer_overlaps_a_part_that_it_shares_with_the_model(trace_of):
     targets = {target.paths: target for target in trace_of(LAYERS.replace("4096", "64"), shared).targets}
     (layer,) = [target for paths, target in targets.items() if "layers.0" in paths]
     assert targets["norm",].overlaps(layer) and targets["norm",].lies_in(layer)
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_layers_behind_a_patch_embedding_are_also_one_target_unless_they_get_a_cache(trace_of, has_cache):
+    more = f"""
+        class Cache:
+            def grow(self, x, index):
+                return x
+
+        class Seeing(Model):
+            def __init__(self):
+                super().__init__()
+                self.patches = nn.Conv2d(2, 2, 1)
+
+            def forward(self, x, cache=None):
+                return super().forward(self.patches(x[None])[0], cache)
+
+        get_model = Seeing
+
+        def run(model, x):
+            return model(x, Cache() if {has_cache} else None)
+    """
+    paths = {target.paths for target in trace_of(LAYERS, more).targets}
+    assert ("layers.0", "layers.1") in paths and (("",) in paths) != has_cache
