@@ -80,8 +80,9 @@ class Tables:
         if function in _INDEXING and not args[0].is_cpu:
             index = args[1] if type(args[1]) is tuple else (args[1],)
             parts = [self._index(part, args[0].device) for part in index]
-            if any(new is not old for new, old in zip(parts, index, strict=True)):
-                return function(args[0], tuple(parts), *args[2:])
+            written = [_for_places(args[0], parts, value) for value in args[2:]]
+            if any(new is not old for new, old in zip((*parts, *written), (*index, *args[2:]), strict=True)):
+                return function(args[0], tuple(parts), *written)
         if function in _MOVES and self._is_constant(args[0]) and not self._scalars.is_move(function, args, kwargs):
             like = _destination(function, args, kwargs)
             if like is not None:
@@ -111,6 +112,12 @@ def _destination(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | N
         return None
     like = function(args[0].new_empty(0), *args[1:], **kwargs)
     return None if like.is_cpu else like
+
+
+def _for_places(tensor: Tensor, index: list[Any], value: Any) -> Any:
+    """A number that is written at a tensor of places would come from the host. Under a mask it does not."""
+    has_places = {part.dtype for part in index if isinstance(part, Tensor)} == {torch.int64}
+    return tensor.new_full((), value) if has_places and type(value) in (bool, int, float) else value
 
 
 def _has_array(*values: Any) -> bool:
