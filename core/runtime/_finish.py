@@ -18,6 +18,9 @@ from ._tally import Tally
 from ._target import Forward
 from ._values import holds_objects
 
+_LARGE_PART = 8
+"""In modules. A smaller one takes no longer to launch than to replay."""
+
 
 class WholeCall(StandIn):
     """The three helpers are passed in, so that a package holds only those that it uses."""
@@ -33,6 +36,8 @@ class WholeCall(StandIn):
     ) -> None:
         super().__init__(module, tally)
         self._compiler, self._graphs_type, self._trains = compiler, graphs, trains
+        self._has_parts = self._is_part = False
+        """Where a call cannot be captured, as when it reads a tensor's values, each large part gets graphs instead."""
         self._generate = generation(self) if generation and generation.suits(module) else None
         if self._generate is not None:
             vars(module)["generate"] = self._generate
@@ -53,7 +58,7 @@ class WholeCall(StandIn):
         return _Parts(self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (self._is_part and self.tally.rehearsal is not None):
             return self.original(*args, **kwargs)
         reason = unfit_context(self.module, args, kwargs, self._trains)
         reason = "it is inside another CUDA graph" if is_capturing() else COLLECTED if collected() else reason
@@ -61,10 +66,20 @@ class WholeCall(StandIn):
             self.tally.whole_calls[reason] += 1
             return self.original(*args, **kwargs)
         if self._graphs is not None:
-            return self._generate.run(self._graphs, args, kwargs) if self._generate else self._graphs.run(args, kwargs)
+            return self._run_graphs(args, kwargs)
         reason = self._not_compiled(args, kwargs)
         self.tally.whole_calls[reason or "compiled"] += 1
         return self.original(*args, **kwargs) if reason else self._run_compiled(args, kwargs)
+
+    def _run_graphs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        graphs = self._graphs
+        result = self._generate.run(graphs, args, kwargs) if self._generate else graphs.run(args, kwargs)
+        if graphs.has_failed and not self._has_parts and self._compiler is None and self.previous is None:
+            self._has_parts = True
+            for part in _large_parts(self.module):
+                vars(part)["forward"] = whole = WholeCall(part, self.tally, graphs=self._graphs_type)
+                whole._is_part = True
+        return result
 
     def _step(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.compiled is not None and not self._not_compiled(args, kwargs):
@@ -138,6 +153,16 @@ class Generate:
     def __setstate__(self, whole: WholeCall) -> None:
         """A copy of the model starts afresh."""
         type(self).__init__(self, whole)
+
+
+def _large_parts(model: nn.Module) -> list[nn.Module]:
+    """Not the items of a list, since a graph for each layer would keep each layer's memory."""
+    parts = [part for part in model.children() if len(list(part.modules())) >= _LARGE_PART]
+    return [
+        part
+        for part in parts
+        if type(part).forward is not nn.Module.forward and isinstance(vars(part).get("forward"), Patch | None)
+    ]
 
 
 class _Parts:

@@ -40,6 +40,8 @@ class Graphs:
         self._watcher: Callable[[], bool | None] = lambda: True
         self._lock = threading.RLock()
         self._replayed: Hashable = None
+        self.has_failed = False
+        """Whether a call has turned out to be more than a graph can hold."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, reason = self.attempt(args, kwargs)
@@ -132,6 +134,7 @@ class Graphs:
                 self._graphs[key] = Graph(self._step, args, kwargs, held, self._tally)
             except Exception as error:
                 kind.refusal = f"capture raised {first_line(error)}"
+        self.has_failed |= kind.refusal is not None
         self._tally.whole_calls[kind.refusal or "captured"] += 1
         return result
 

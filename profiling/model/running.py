@@ -27,7 +27,10 @@ from kernelgrove.profiling.model.stock import Replay, compile_stock, locked_unle
 from kernelgrove.profiling.observe import module_times
 from kernelgrove.profiling.timer import Sample
 
-_WARM_UPS = 3  # A graph is captured in the second call and replayed in the third.
+_WARM_UPS = 3
+_WARM_UPS_OF_GRAPHS = (
+    7  # A capture is tried in the second call. If it fails, the parts take two more, and so do theirs.
+)
 _SLOW_MS = 2000
 _MOST_CALLS, _MOST_COPIES = 5000, 8
 _UNCOMPILED = ("eager", "graph")
@@ -59,7 +62,7 @@ class Running:
             if mode == "graph":
                 with turn():
                     self._step = Replay(self._step or _refuse_graph)
-            for _ in range(_WARM_UPS):
+            for _ in range(_WARM_UPS_OF_GRAPHS if (folder / PACKAGE / "_graphs.py").exists() else _WARM_UPS):
                 with turn():
                     self._ms = clock(self._next_step(), device.name).wall_ms
                 if self._ms > _SLOW_MS and not device.is_gpu:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -336,6 +337,18 @@ def test_a_timestep_on_the_host_replays_if_it_is_only_copied(away, step, replaye
     assert fast.stats(model)["whole_calls"].get("replayed") == replayed
 
 
+def test_a_number_written_at_a_tensor_of_places_replays(away):
+    def step(x, places):
+        (x := x.clone())[torch.arange(2, device=x.device), places] = 1.5
+        return x
+
+    (fast, device), plain = away, Timed(step)
+    model, x = fast.apply(Timed(step).eval()), torch.randn(2, 4)
+    for places in torch.randint(4, (4, 2)):
+        assert torch.equal(model(x.to(device), places.to(device)).cpu(), plain(x, places))
+    assert fast.stats(model)["whole_calls"]["replayed"] == 2
+
+
 def test_a_write_to_a_number_that_the_model_holds_on_the_host_shows_in_the_next_call(away):
     fast, device = away
     model, x = fast.apply(Timed(torch.add).eval()), torch.ones(3).to(device)
@@ -357,3 +370,37 @@ def test_each_part_of_a_model_without_a_forward_gets_graphs(on):
     model = fast.apply(fast.apply(copy.deepcopy(plain)))
     agree(lambda x: model.others[0](model.encoder(x)), lambda x: plain.others[0](plain.encoder(x)), on.randn)
     assert fast.stats(model)["whole_calls"] == {"not captured yet": 2, "captured": 2, "replayed": 2}
+
+
+class Reading(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.head = inner, nn.Linear(16, 16)
+
+    def forward(self, x, reads=True):
+        return self.head(self.inner(x)) * (x.sum().item() if reads else 1)
+
+
+def test_the_parts_of_a_call_that_cannot_be_captured_replay_with_their_kernels(on):
+    stack = models.stack().to(on.device)
+    fast = on.package(
+        [(samples.target("block", stack, ["blocks.0", "blocks.1"], [Call((on.randn(),))]), samples.BLOCK)]
+    )
+    plain = Reading(Reading(stack)).to(on.device).eval()
+    model = fast.apply(copy.deepcopy(plain))
+    agree(model, plain, on.randn, calls=8)
+    assert (fast.stats(model)["whole_calls"]["replayed"], fast.stats(model)["served"]) == (2, 16)
+    for each in (model, plain):
+        each.inner.inner.blocks[0].register_forward_hook(lambda *call: -call[2])
+    agree(model, plain, on.randn, calls=1)
+    fast.remove(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_call_that_can_be_captured_is_one_graph_though_another_could_not(on):
+    fast, plain = on.package(), Reading(models.stack()).to(on.device).eval()
+    agree(model := fast.apply(copy.deepcopy(plain)), plain, on.randn, calls=5)
+    agree(lambda x: model(x, False), lambda x: plain(x, False), on.randn, calls=2)
+    before = Counter(fast.stats(model)["whole_calls"])
+    agree(lambda x: model(x, False), lambda x: plain(x, False), on.randn, calls=2)
+    assert Counter(fast.stats(model)["whole_calls"]) - before == {"replayed": 2}
