@@ -4,6 +4,7 @@ import argparse
 
 from kernelgrove.core.errors import KernelgroveError
 from kernelgrove.core.types import Settings
+from kernelgrove.profiling.toolkit import find_program
 from kernelgrove.search.example import EXAMPLE, record
 
 if __name__ == "__main__":
@@ -11,6 +12,8 @@ if __name__ == "__main__":
     parser.add_argument("workload", nargs="?", default="demo")
     parser.add_argument("--minutes", type=float, default=3)
     given = parser.parse_args()
+    if not find_program("ncu"):
+        raise SystemExit("The example needs Nsight Compute's ncu, which is not on PATH.")
     try:
         run = record(Settings(given.workload, device="cuda", minutes=given.minutes))
     except KernelgroveError as error:

@@ -18,7 +18,7 @@ _HEAD_START = 4
 
 class Forest:
     def __init__(self, store: Store, run: str, trace: Trace, paid: set[str]) -> None:
-        self._store, self._run, self._paid = store, run, paid
+        self._store, self._run, self.paid = store, run, paid
         self.trace, self.nesting = trace, Nesting(trace.targets)
         self.nodes: dict[int, Node] = {}
         self.revision: object = None
@@ -45,7 +45,7 @@ class Forest:
 
     def _weigh(self) -> None:
         self.best = {name: next(iter(contenders(self.review, name)), root) for name, root in self.roots.items()}
-        self.records = {name: bandit.record_of(tree, self.review, self._paid) for name, tree in self.trees.items()}
+        self.records = {name: bandit.record_of(tree, self.review, self.paid) for name, tree in self.trees.items()}
         speedups = {name: 1 if node.parent is None else speedup(node) for name, node in self.best.items()}
         headrooms = {t.name: headroom(t, self.nodes[self.best[t.name].id].evaluation) for t in self.trace.targets}
         self.stakes = bandit.stakes(self.nesting, speedups, headrooms)
@@ -63,14 +63,14 @@ class Forest:
         leading = [
             targets[name]
             for name, root in self.roots.items()
-            if not self._paid and not self.review.is_excluded(root.id) and name not in self.review.pins
+            if not self.paid and not self.review.is_excluded(root.id) and name not in self.review.pins
             if self.records[name].tries.total() < _HEAD_START
-            if not root.outcome or name in waiting or self.best[name].parent is not None or self._awaits_fit(name)
+            if not root.outcome or name in waiting or self.best[name].parent is not None or self.awaits_fit(name)
         ]
         return {name for name, target in targets.items() if any(target.lies_in(outer) for outer in leading)}
 
-    def _awaits_fit(self, target: str) -> bool:
-        """On a GPU, code that loses at its default knobs may well win once they are fitted."""
+    def awaits_fit(self, target: str) -> bool:
+        """On a GPU, how the playbook's code fares at its default knobs says little of how it will once fitted."""
         timed = (node for node in self.trees[target].nodes.values() if node.outcome == "timed")
         is_early = self.trace.device.is_gpu and not self.records[target].tries["tuner"]
         return is_early and any(

@@ -74,6 +74,7 @@ class _Search:
         self.results: queue.SimpleQueue[tuple[Job, Any]] = queue.SimpleQueue()
         self.shown: tuple[Status, str] | None = None
         self.retired: set[str] = set()
+        self.profiled = {node.id for node in self.forest.best.values()}
 
     def go(self, devices: Callable[[], int]) -> None:
         seen = None
@@ -153,11 +154,18 @@ class _Search:
             arrived += [self.results.get_nowait() for _ in range(self.results.qsize())]
         for job, result in sorted(arrived, key=lambda pair: isinstance(pair[1], BaseException)):
             self.take(job, result)
-        if self.profiler and (evaluated := {job.node.id for job, _ in arrived if not job.proposer}):
+        if self.profiler and (evaluated := {job.node.target for job, _ in arrived if not job.proposer}):
             self.forest.refresh()
-            for best in (self.forest.nodes[node.id] for node in self.forest.best.values() if node.id in evaluated):
-                target, trusted = self.forest.nesting.targets[best.target], self.forest.review.is_trusted(best.id)
-                judge.ask_for_profile(self.store, self.profiler, target, best, trusted)
+            for name in evaluated:
+                self.profile_best(self.profiler, name)
+
+    def profile_best(self, profiler: Profiler, name: str) -> None:
+        """A profile holds the card, which a fit needs. Only a model has a use for one of unfitted code."""
+        forest, best = self.forest, self.forest.nodes[self.forest.best[name].id]
+        if best.id not in self.profiled and (forest.paid or not forest.awaits_fit(name)):
+            self.profiled.add(best.id)
+            target, trusted = forest.nesting.targets[name], forest.review.is_trusted(best.id)
+            judge.ask_for_profile(self.store, profiler, target, best, trusted)
 
     def take(self, job: Job, result: Evaluation | Edit | list[Edit] | BaseException | None) -> None:
         self.running.remove(job)

@@ -31,6 +31,7 @@ _FULL = (
 )  # fmt: skip
 # The compilers that Triton starts are left alone, as in `sanitizer`.
 _COLLECT = ("--clock-control", "none", "--profile-from-start", "off", "--target-processes", "application-only")
+_NO_PROFILER = "Failed to initialize the profiler"  # As under gVisor.
 _NO_PERMISSION = (
     "The driver keeps its counters from this user (ERR_NVGPUCTRPERM). To allow them, load the nvidia module with "
     "NVreg_RestrictProfilingToAdminUsers=0, or give the container the SYS_ADMIN capability."
@@ -81,7 +82,8 @@ def profile(
         )
     if "ERR_NVGPUCTRPERM" in said:
         raise Forbidden(_NO_PERMISSION)
-    raise KernelgroveError(f"Nsight Compute gave no counters. {said}".strip())
+    kind = Forbidden if _NO_PROFILER in said else KernelgroveError
+    raise kind(f"Nsight Compute gave no counters. {said}".strip())
 
 
 class Collector:

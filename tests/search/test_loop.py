@@ -294,15 +294,23 @@ def test_a_hint_that_nobody_can_read_is_said_so_once():
     assert log_of(planted).count("no proposer in this run can act on the hint") == 1
 
 
+class Profiler:
+    def __init__(self):
+        self.asked = []
+
+    def request(self, node, *, trusted, then):
+        self.asked.append(node.evaluation.speedup.value)
+        threading.Thread(target=then, args=(node,)).start()
+
+
+@pytest.mark.parametrize(("fitted", "asked"), [(3, [3]), (1.5, [2])])
+def test_a_gpu_profiles_the_playbooks_code_only_once_its_fit_is_judged(fitted, asked):
+    proposers = [Offers(block=[KNOBS + speed(2)]), Tuner(first=lambda _: as_fit(Candidate(KNOBS + speed(fitted))))]
+    grow(Planted(Store(), device=GPU, iterations=2), proposers, profiler=(profiler := Profiler()))
+    assert profiler.asked == asked
+
+
 def test_each_new_best_is_profiled_without_holding_the_search_up():
-    class Profiler:
-        def __init__(self):
-            self.asked = []
-
-        def request(self, node, *, trusted, then):
-            self.asked.append(node.evaluation.speedup.value)
-            threading.Thread(target=then, args=(node,)).start()
-
     profiler = Profiler()
     grow(Planted(Store()), [Offers(block=[speed(2), speed(1.5), speed(3)])], profiler=profiler)
     assert profiler.asked == [2, 3]

@@ -35,8 +35,8 @@ import pathlib, subprocess, sys
 if "--import" in sys.argv:
     page = "five_kernels.raw.csv" if "raw" in sys.argv else "uncoalesced.source.csv"
     print(pathlib.Path({samples!r}, page).read_text())
-elif {forbidden}:
-    print("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission")
+elif {complaint!r}:
+    print("==ERROR==", {complaint!r})
 elif subprocess.call(sys.argv[(at := sys.argv.index("--export")) + 2 :]) == 0:
     pathlib.Path(sys.argv[at + 1]).touch()
 """
@@ -63,9 +63,9 @@ def run(trace):
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    def install(forbidden=False):
+    def install(complaint=""):
         (program := tmp_path / "ncu").write_text(
-            STAND_IN.format(python=sys.executable, samples=str(SAMPLES), forbidden=forbidden)
+            STAND_IN.format(python=sys.executable, samples=str(SAMPLES), complaint=complaint)
         )
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -94,11 +94,18 @@ def test_a_models_code_is_profiled_out_of_sight_of_the_users_files_or_not_at_all
         profile_now(run.store, node)
 
 
-def test_forbidden_counters_say_how_to_allow_them(run, trace, install):
-    install(forbidden=True)
+@pytest.mark.parametrize(
+    ("complaint", "said"),
+    [
+        ("ERR_NVGPUCTRPERM - The user does not have permission", "NVreg_RestrictProfilingToAdminUsers"),
+        ("Failed to initialize the profiler: LibraryNotLoaded", "LibraryNotLoaded"),
+    ],
+)
+def test_counters_that_can_never_be_read_end_profiling_and_say_why(run, trace, install, complaint, said):
+    install(complaint)
     with pytest.raises(ncu.Forbidden):
         profile_now(run.store, run.root)
-    assert "NVreg_RestrictProfilingToAdminUsers" in why_no_counters(run.store, run.root, trace)
+    assert said in why_no_counters(run.store, run.root, trace)
 
 
 def test_an_edit_that_has_not_been_evaluated_is_not_run_by_profiling_it(run):
