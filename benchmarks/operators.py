@@ -9,6 +9,7 @@ import importlib.util
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelgrove.core.runtime._capture import capturing
 from kernelgrove.core.types import Device
 from kernelgrove.profiling.clock import clock
 from kernelgrove.profiling.lock import device_lock
@@ -41,12 +43,13 @@ def sampler(operator: Operator, turns: Iterator[tuple[Any, ...]], device: Device
             operator(*arguments)
 
     step()
-    if not device.is_gpu:
-        return partial(clock, step, device.name, 4)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return partial(clock, graph.replay, device.name, 4)
+    if device.is_gpu:
+        with suppress(RuntimeError):  # Liger's cross entropy waits for the card, so no graph can hold it.
+            with capturing(graph := torch.cuda.CUDAGraph()):
+                step()
+            return partial(clock, graph.replay, device.name, 4)
+        print("An operator of the next row cannot be captured, so its time includes its launches.", file=sys.stderr)
+    return partial(clock, step, device.name, 4)
 
 
 def measure(case: Case, device: Device, seconds: float, with_compile: bool) -> list[str]:
