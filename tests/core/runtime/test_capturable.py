@@ -37,7 +37,7 @@ def copies_under_capture(call):
     tally.rehearsal = Rehearsal(torch.device("meta"))
     with capturable(tally):
         call()
-    tally.rehearsal.begin_capture()
+    tally.rehearsal.is_capturing = True
     with Copies() as copies, capturable(tally):
         call()
     return copies.count
@@ -113,7 +113,7 @@ def test_memory_that_a_cache_drops_after_the_capture_stays_with_the_graph():
     for _ in range(2):
         with capturable(tally):
             call()
-        tally.rehearsal.begin_capture()
+        tally.rehearsal.is_capturing = True
     kept = weakref.ref(cache.pop("positions").untyped_storage())
     assert kept() is not None
     assert [storage() for storage in passing] == [None, None]
