@@ -101,9 +101,18 @@ class Pickler(cloudpickle.Pickler):
             return _new_lock, (type(value).__name__ == "RLock",)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
+        if isinstance(value, nn.Module) and (outputs := getattr(type(value), "_can_record_outputs", None)):
+            return _new_collecting, (type(value), outputs), *value.__reduce_ex__(4)[2:]
         if _holds_context(value) and (name := _global_name(value)):
             return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
+
+
+def _new_collecting(kind: type, outputs: Any) -> object:
+    """Transformers' constructor registers what a model can collect. Without that, its hidden states would be None."""
+    if library := sys.modules.get("transformers.utils.output_capturing"):
+        dict.setdefault(library._CAN_RECORD_REGISTRY, str(kind), outputs)
+    return object.__new__(kind)
 
 
 def _holds_context(value: Any) -> bool:

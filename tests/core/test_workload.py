@@ -122,9 +122,11 @@ def test_a_copy_keeps_strides_and_shared_storage():
 
 def test_a_model_with_the_hooks_of_transformers_still_collects_its_outputs_in_a_worker(tmp_path):
     from transformers import ViTConfig, ViTModel
+    from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 8}
     model, image = ViTModel(ViTConfig(image_size=16, **sizes)).eval(), torch.randn(1, 3, 16, 16)
     expected = model(image, output_hidden_states=True).hidden_states
     recording.save(model, file := tmp_path / "model.pt")
+    del _CAN_RECORD_REGISTRY[str(ViTModel)]  # A worker runs no constructor.
     torch.testing.assert_close(recording.load(file)(image, output_hidden_states=True).hidden_states, expected)
