@@ -9,13 +9,19 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from kernelgrove.core.errors import BadInput
 from kernelgrove.core.guards import call_kind
 from kernelgrove.core.recording import Call
+from kernelgrove.core.runtime._conditions import autocast_state
 from kernelgrove.core.runtime._facts import module_facts
 from kernelgrove.core.workload import Workload
 from kernelgrove.profiling.observe import watch
 
 Shapes = tuple[tuple[int, ...], ...]
+_UNDER_AUTOCAST = (
+    "The workload runs under autocast, where a package serves only a training step. "
+    "Leave autocast out, and cast the model and its inputs instead, as with `.to(torch.bfloat16)`."
+)
 
 
 @dataclass(eq=False)
@@ -56,12 +62,16 @@ def find_groups(workload: Workload, times: Mapping[str, list[float]]) -> list[Gr
     counts: dict[str, int] = defaultdict(int)
 
     def note(path: str, call: Call) -> None:
+        counts[path] += 1
+        if autocast_state() and not workload.training:  # A package would serve no such call.
+            return
         kind, shapes = call_kind(modules[path], call), shapes_of(call)
         way = ways.setdefault((path, kind, _ones(shapes)), Group(kind, shapes, {path: []}))
-        way.times[path].append(sum(times.get(path, [])[counts[path] : counts[path] + 1]))
-        counts[path] += 1
+        way.times[path].append(sum(times.get(path, [])[counts[path] - 1 : counts[path]]))
 
     watch(workload, workload.calls[0], note)
+    if counts and not ways:
+        raise BadInput(_UNDER_AUTOCAST)
     families = _families({path: modules[path] for path in counts})
     groups: dict[Hashable, Group] = {}
     sharing = _sharing_rows(ways, families)

@@ -16,6 +16,7 @@ _POLL_SECONDS = 0.2
 _COMPILED = ("default", "reduce-overhead", "max-autotune")
 _LEAST_AUTOTUNE_SECONDS = 45
 _SAME_ON_A_CPU = "On a CPU it runs the default mode's code, since all that it adds is CUDA graphs."
+_NO_GRAPH = "The workload as written cannot be captured as one graph. "
 _NEEDS_DEFAULT = "It compiles all that the default mode does, which is missing."
 
 
@@ -103,7 +104,8 @@ class Baselines:
         except WorkerFailed as failure:
             if entrant.mode == "eager":
                 raise
-            self._keep(entrant.missing(failure))
+            missing = entrant.missing(failure)
+            self._keep(replace(missing, missing=_NO_GRAPH * (entrant.mode == "graph") + missing.missing))
         if not self.field.is_roomy:
             entrant.close()
 

@@ -13,10 +13,12 @@ from kernelgrove.search.finalists import Examines, Finalists
 from kernelgrove.search.finishes import fastest_first
 from kernelgrove.search.review import Review
 from kernelgrove.search.trials import PLAIN, Trial, Trials
-from kernelgrove.search.winners import contenders, saving
+from kernelgrove.search.winners import contenders, saving, winners
 from kernelgrove.storage.store import Store
 
 TOO_NOISY = "The timings were too noisy to prove a gain, so try again on a quiet machine. The plan is stock PyTorch"
+_NO_WINNER = "No candidate was both right and faster than the code that it replaces."
+_LEFT_OUT = "The search's winners were left out of the whole model, and the log says why."
 _HEADLINE_SECONDS = 4
 _NOTICEABLE = 0.05
 _AS_A_FINISH: Mapping[StockMode, Finish] = {
@@ -40,7 +42,7 @@ def finish(store: Store, run: Run, trace: Trace, workers: Workers, evaluator: Ex
     except WorkerFailed as failure:
         raise KernelgroveError(f"No plan can be checked, because the reference failed: {failure.reason}") from failure
     if (found := finalists.sound()) is None:
-        why = "No candidate was both right and faster than the code that it replaces."
+        why = _LEFT_OUT if winners(store, run.id) else _NO_WINNER
         return _stock(trials, why, is_sure=not _may_gain(store, run, trace))
     plain, calls = found
     module_ms = _module_ms(trials, plain)

@@ -82,7 +82,7 @@ def test_a_gain_that_noise_hid_is_not_reported_as_a_loss(ending):
 def test_winners_that_crash_or_serve_no_call_never_ship(ending):
     crashing = ending.add("first", "import os\n\ndef forward(self, x):\n    os.abort()\n", 9)
     idle = ending.add("second", RIGHT + "\ndef serves(self, x):\n    return False\n", 9)
-    assert ending.finish().plan == Plan()
+    assert (result := ending.finish()).plan == Plan() and "winners were left out" in result.verdict.reason
     assert "ended by a signal" in ending.store.node(crashing).evaluation.reason
     assert f"Left out node {idle}: it serves no call of second" in ending.log()
 
