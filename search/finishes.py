@@ -74,6 +74,8 @@ def _on_a_gpu(ladder: Ladder) -> None:
         ladder.challenge(Finish("model", "reduce-overhead"), Finish("targets"))
     elif trials.check.character().calls_generate:  # The graphs of its steps hold no compiled code.
         return
+    elif not trials.replays_whole(ladder.leader):
+        ladder.challenge(Finish("model", "reduce-overhead"), Finish("targets", graph=True))
     elif trials.loose_share(ladder.leader) > _MUCH_LOOSE:
         ladder.challenge(Finish("targets", graph=True), Finish("model", graph=True))
     if ladder.leader.finish.compile == "nothing" or (stock := trials.ranking()[0]).mode != "max-autotune":

@@ -95,6 +95,13 @@ class Trials:
             self.log(f"Left out node {node.id}: it serves no call of {node.target}. {_listed(served.reasons)}")
         return idle
 
+    def replays_whole(self, trial: Trial) -> bool:
+        """Where the model's call cannot be captured, only its parts have graphs."""
+        try:
+            return self.served(trial).whole_calls.keys() == {"replayed"}
+        except WorkerFailed:
+            return False
+
     def loose_share(self, trial: Trial) -> float:
         """The most that compiling could take off its time on a GPU."""
         try:

@@ -9,7 +9,7 @@ from samples import CPU, GPU, Planted
 
 from kernelgrove.core.types import Interval, Measurement
 from kernelgrove.profiling.model.check import Character
-from kernelgrove.profiling.model.field import Entrant
+from kernelgrove.profiling.model.field import Entrant, Served
 from kernelgrove.search.finishes import fastest_first
 from kernelgrove.search.trials import Trials
 from kernelgrove.storage.store import Store
@@ -26,6 +26,7 @@ class Tabled(Trials):
         check = SimpleNamespace(character=lambda: Character((), False, "", generates))
         baselines = SimpleNamespace(field=SimpleNamespace(device=device), check=check, best=Entrant(best, best))
         baselines.compiles, self.loose_share = True, lambda trial: loose
+        self.whole_calls = {"replayed": 1}
         baselines.measurement = lambda mode: Measurement(mode, samples.timed(1).timing)
         baselines.wait, baselines.ranking = lambda: (), [baselines.best]
         super().__init__(planted.store, planted.run, planted.trace, baselines)
@@ -34,6 +35,9 @@ class Tabled(Trials):
     def ready(self, trials):
         self.tried += [trial.entrant.name for trial in trials]
         return [trial for trial in trials if trial.entrant.name in self.times]
+
+    def served(self, trial):
+        return Served({}, {}, self.whole_calls)
 
     def duel(self, trial, rival, record=True):
         ratio = self.times[rival.name] / self.times.get(trial.entrant.name, 1000)
@@ -80,6 +84,13 @@ def test_a_gpu_compiles_a_tight_plan_only_if_it_has_no_graph(times, tried):
     trials = Tabled(GPU, times, loose=0.05)
     trials.offers()
     assert trials.tried == tried
+
+
+def test_graphs_of_only_the_parts_face_the_compilers_own_graphs():
+    trials = Tabled(GPU, {"kernels": 12, GRAPH: 6}, loose=0.05)
+    trials.whole_calls["it could not be captured"] = 1
+    trials.offers()
+    assert trials.tried == [GRAPH, f"{MODEL} (reduce-overhead)", f"{TARGETS} + graph"]
 
 
 def test_generation_that_replays_is_not_compiled():
