@@ -12,13 +12,19 @@ from kernelgrove.search.playbook.entries import fits_kernel
 _DEFAULTS = {"attn_mask": None, "dropout_p": 0, "is_causal": False, "scale": None, "enable_gqa": False}
 
 
-def find_fused_attention(tape: Tape) -> Iterator[tuple[Node, list[Node], dict[str, Any]]]:
+def find_fused_attention(
+    tape: Tape, ranks: tuple[int, ...] = (4,)
+) -> Iterator[tuple[Node, list[Node], dict[str, Any]]]:
     """Each call with its query, key and value, and those of its options that are set."""
     for node in tape.find("scaled_dot_product_attention"):
         inputs = [argument(node, at, name) for at, name in enumerate(("query", "key", "value"))]
         given = {name: argument(node, at, name, _DEFAULTS[name]) for at, name in enumerate(_DEFAULTS, 3)}
         options = {name: item for name, item in given.items() if item != _DEFAULTS[name]}
-        if fits_kernel(node, *inputs) and all(value(item).ndim == 4 for item in inputs) and "dropout_p" not in options:
+        if (
+            fits_kernel(node, *inputs)
+            and all(value(item).ndim in ranks for item in inputs)
+            and "dropout_p" not in options
+        ):
             yield node, inputs, options
 
 

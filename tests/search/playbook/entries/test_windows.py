@@ -131,3 +131,10 @@ def test_windows_that_are_spread_over_the_image_as_a_grid_stay_in_place(tmp_path
 
     module = Does(forward, qkv=torch.nn.Linear(8, 24), out=torch.nn.Linear(8, 8), bias=(1, 2, 8, 8))
     assert "grid=True" in on_triton(module, (torch.randn(2, 6, 8, 8),), folder=tmp_path)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 2)])
+def test_fused_attention_of_another_rank_reaches_the_kernel(leading, tmp_path):
+    module = Does(lambda self, q, k, v: F.scaled_dot_product_attention(q, k, v))
+    first, second = ((*torch.randn(3, batch, *leading, 5, 8).half(),) for batch in (2, 3))
+    assert "scaled_dot_product" not in on_triton(module, first, second, folder=tmp_path)
