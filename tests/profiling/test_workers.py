@@ -163,9 +163,9 @@ with Workers(pathlib.Path({str(tmp_path)!r})) as workers:
 
 
 def test_a_library_that_starts_cuda_is_kept_out_of_the_fork_server(tmp_path, monkeypatch):
-    spoil = "def spoil():\n    torch.cuda._initialized, torch.cuda._is_in_bad_fork = True, lambda: True"
-    (tmp_path / "eager_library.py").write_text(f"import os, torch\n{spoil}\nos.register_at_fork(after_in_child=spoil)")
+    spoil = "os.register_at_fork(after_in_child=lambda: setattr(torch.cuda, '_is_in_bad_fork', lambda: True))"
+    (tmp_path / "eager_library.py").write_text(f"import os, torch\n{spoil}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     with Workers(tmp_path / "scratch") as own:
         own.use(Snapshot("", libraries=("eager_library",)))
-        assert own.run("torch.cuda:is_initialized", bool, timeout=60) is False
+        assert own.run("torch.cuda:_is_in_bad_fork", bool, timeout=60) is False
