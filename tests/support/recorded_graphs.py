@@ -1,6 +1,6 @@
 """On a CPU, a recording of the operators stands in for a CUDA graph."""
 
-import threading
+from threading import get_ident
 from unittest import mock
 
 import torch
@@ -37,8 +37,8 @@ class RecordedOperators(TorchDispatchMode):
             with _disable_current_modes():
                 run(*args, **kwargs)
 
-        owner = threading.get_ident()
-        capturing = mock.patch("torch.cuda.is_current_stream_capturing", lambda: threading.get_ident() == owner)
+        owner = get_ident()
+        capturing = mock.patch("torch.cuda.is_current_stream_capturing", side_effect=lambda: get_ident() == owner)
         with capturing, mock.patch.object(JITFunction, "run", launch), self:
             return step()
 

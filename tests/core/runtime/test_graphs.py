@@ -144,7 +144,7 @@ class Masking(nn.Module):
         if is_captured or not padding.all():
             mask = torch.ones(5, 5, dtype=torch.bool, device=x.device).tril() & padding[:, None]
         for layer in self.layers:
-            x = layer(x, mask=mask)
+            x = layer(x, mask=mask).contiguous()  # Each of a GPU's kernels has its own layout.
         return x
 
 
