@@ -16,6 +16,8 @@ _NUMBER = r"(?:[-+]?\d+\.\d*(?:e[-+]?\d+)?|-?inf|nan)"
 _VALUES = re.compile(rf"\b(?:tensor|array)\([-\[\d][^)]*\)?|{_NUMBER}(?:[\s,\[\]]+(?:\.\.\.[\s,]+)?{_NUMBER})+")
 # The last two are how torch.save says it.
 _NO_ROOM = re.compile("No space left on device|Disk quota exceeded|file write failed|unexpected pos \\d")
+_AFTERMATH = "due to a previous error during capture"
+_CUDA_ADVICE = re.compile(r"\n(?:Search for `|CUDA kernel errors might be).*", re.DOTALL)
 _SCARCE_BYTES = 2 << 30
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), str(Path(kernelgrove.__file__).parent))
 
@@ -24,11 +26,13 @@ def describe(error: BaseException) -> str:
     """The error, then the innermost line that is neither a library's nor ours; failing that, the innermost."""
     if isinstance(error, KernelgroveError):
         return without_values(str(error))
+    if _AFTERMATH in str(error):
+        error = error.__context__ or error
     chain = [error]
     while (cause := chain[-1].__cause__) and cause not in chain:
         chain.append(cause)
     frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
-    text = without_values(f"{type(error).__name__}: {error}")
+    text = without_values(f"{type(error).__name__}: {_CUDA_ADVICE.sub('', str(error))}")
     if len(chain) > 1 and str(chain[-1]) not in str(error):
         text += without_values(f"\nCaused by {type(chain[-1]).__name__}: {chain[-1]}")
     at = ([frame for frame in frames if _is_foreign(frame.filename)] or frames)[-1]

@@ -14,6 +14,7 @@ from kernelgrove.core.errors import BadInput, Outage
 from kernelgrove.core.types import Interval, Snapshot
 from kernelgrove.profiling.lock import device_lock
 from kernelgrove.profiling.workers import WorkerFailed, Workers
+from kernelgrove.profiling.workers.blame import describe
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +161,20 @@ with Workers(pathlib.Path({str(tmp_path)!r})) as workers:
     assert eventually(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family))
     with device_lock(CPU):
         assert not marked(marker)
+
+
+def test_a_failed_capture_is_described_by_what_broke_it_without_cudas_stock_advice():
+    def capture():
+        try:
+            raise RuntimeError(
+                "CUDA error: not permitted\nSearch for `it' in the docs.\nCUDA kernel errors might be late."
+            )
+        finally:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    with pytest.raises(RuntimeError) as raised:
+        capture()
+    assert describe(raised.value).startswith("RuntimeError: CUDA error: not permitted (test_workers.py, line")
 
 
 def test_a_library_that_starts_cuda_is_kept_out_of_the_fork_server(tmp_path, monkeypatch):
