@@ -53,12 +53,13 @@ def _structure(lines: Function, module: nn.Module, is_root: bool) -> None:
     lines.refuse(f"type({lines.name(module)}) is not {lines.name(type(module))}")
     # Most ways to change a module add an entry: a new attribute, `forward` on the instance, a hook, a child.
     hooks = [] if is_root else [module._forward_hooks, module._forward_pre_hooks]
-    _sizes(lines, [vars(module), module._modules, module._parameters, module._buffers, *hooks])
+    holders: list[Any] = [module._modules, module._parameters, module._buffers, *hooks]
+    _sizes(lines, [vars(module), *holders])
     if "forward" in vars(module) and not is_root:
         _entry(lines, vars(module), "forward")
     if hasattr(type(module), "__iter__"):  # Some containers renumber their children into a new dict.
         _entry(lines, vars(module), "_modules", by_identity=True)
-    for holder in (module._modules, module._parameters, module._buffers, *hooks):
+    for holder in holders:
         for name in holder:
             _entry(lines, holder, name)
 
