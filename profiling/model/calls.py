@@ -8,6 +8,7 @@ every call the same arguments, however quickly the model amplifies a rounding.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,15 @@ from kernelgrove.core.recording import Call, clone
 from kernelgrove.core.types import Device, Verdict
 from kernelgrove.core.verify.tolerance import widen
 from kernelgrove.core.workload import Workload
-from kernelgrove.profiling.model.expectation import Expectation, expect, judge, wider_than, with_exact, worst
+from kernelgrove.profiling.model.expectation import (
+    Expectation,
+    expect,
+    judge,
+    wider_than,
+    with_exact,
+    with_usual_errors,
+    worst,
+)
 from kernelgrove.profiling.model.outputs import Named, cases, group_of, held, kept, observe, returned, watch_changes
 from kernelgrove.profiling.model.stock import open_workload
 
@@ -81,8 +90,13 @@ def _expect(module: nn.Module, call: Call) -> Expectation:
         torch.manual_seed(seed)
         return returned(call.into(module.forward)) | changes()
 
-    eager = expect(lambda seed: run(*clone((module, call)), seed))
-    return with_exact(eager, lambda: run(*widen((module, call), wider_than((module, call))), 0))
+    def eager(call: Call, seed: int = 0) -> Named:
+        return run(*clone((module, call)), seed)
+
+    def exact(call: Call) -> Named:
+        return run(*widen((module, call), wider_than((module, call))), 0)
+
+    return with_usual_errors(with_exact(expect(partial(eager, call)), partial(exact, call)), call, eager, exact)
 
 
 def _follow(workload: Workload, case: str, paths: Sequence[str], own_loop: bool, start: Start) -> None:

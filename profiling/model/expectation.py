@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kernelgrove.core.recording import tensors
+from kernelgrove.core.recording import Call, tensors
 from kernelgrove.core.types import Verdict
-from kernelgrove.core.verify.tolerance import Conditioning, compare, rows
-from kernelgrove.profiling.model.outputs import Named, same
+from kernelgrove.core.verify.tolerance import Conditioning, compare, floor, rows
+from kernelgrove.profiling.model.outputs import Named, same, shuffled
 
 _CHOICES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "min", "multinomial", "sort", "topk"})
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 _MANY_ROWS = 32
 _FEWEST_DRAWS = 16
+_FEW_NUMBERS, _MORE_DRAWS = 32, 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Expectation:
     """The tensors that depend on a choice among values, as in routing, where one rounding can change a whole row."""
     exact: Named | None = None
     """None where the code runs in no higher precision."""
+    unluckier: tuple[Named, ...] = ()
+    """The exact tensors of few numbers, with the errors that eager made on other inputs."""
 
     def is_random(self, name: str) -> bool:
         return any(name in draw and not same(draw[name], self.eager[name]) for draw in self.redrawn)
@@ -73,6 +76,26 @@ def with_exact(expectation: Expectation, run: Callable[[], Named]) -> Expectatio
         return expectation
 
 
+def with_usual_errors(
+    expected: Expectation, call: Call, run_eager: Callable[[Call], Named], run_exact: Callable[[Call], Named]
+) -> Expectation:
+    """In one or two logits, eager's error is often far below its usual one, and right kernels would be refused."""
+    exact = expected.exact or {}
+    floats = {name: tensor for name, tensor in expected.eager.items() if tensor.is_floating_point() and name in exact}
+    few = [name for name, tensor in floats.items() if 0 < tensor.numel() < _FEW_NUMBERS]
+    draws: list[Named] = []
+    with suppress(*_MODEL_ERRORS):
+        while few and len(draws) < _MORE_DRAWS and (twin := shuffled(call, len(draws) + 1)):
+            narrow, wide = run_eager(twin), run_exact(twin)
+            alike = [name for name in few if narrow[name].shape == wide[name].shape == exact[name].shape]
+            draws.append({name: exact[name] + (narrow[name] - wide[name]).nan_to_num(0, 0, 0) for name in alike})
+            # Far below the floor, as in float32, the errors make no difference.
+            errors = [distance(draw[name], exact[name]) / floor(floats[name].dtype) for draw in draws for name in draw]
+            if len(draws) > 1 and max(errors, default=0) < 0.1:
+                break
+    return replace(expected, unluckier=tuple(draws))
+
+
 def wider_than(value: Any) -> torch.dtype:
     is_narrow = any(tensor.is_floating_point() and tensor.element_size() < 4 for _, tensor in tensors(value))
     return torch.float32 if is_narrow else torch.float64
@@ -107,7 +130,7 @@ def _judge_tensor(name: str, actual: Tensor, expected: Expectation, stock: Seque
 
     exact = next(iter(alike([expected.exact or {}])), eager)
     # The first calibrating result tells the tolerance how many whole numbers may differ.
-    first, *others = alike([*expected.redrawn, expected.eager, *stock])
+    first, *others = alike([*expected.redrawn, expected.eager, *stock, *expected.unluckier])
     may_jump = name in expected.chosen or is_random or eager.dtype == torch.bool
     jumps = _jumps(exact, eager) if may_jump and eager.numel() else None
     verdict = compare(name, actual.to(eager.device), exact, first, *others, conditioning=jumps)

@@ -32,7 +32,7 @@ def cases(workload: Workload) -> list[Case]:
     first, *samples = workload.calls
     return [
         Case(TIMED, first),
-        *([Case(SHUFFLED, twin)] if (twin := _shuffled(first)) else []),
+        *([Case(SHUFFLED, twin)] if (twin := shuffled(first)) else []),
         *(Case(f"get_samples()[{index}]", call) for index, call in enumerate(samples)),
         *(Case(f"unseen size {index + 1}", call) for index, call in enumerate(workload.unseen)),
     ]
@@ -103,9 +103,9 @@ def _thinned(name: str, tensor: Tensor) -> tuple[str, Tensor]:
     return f"one row in {step} of {name} {list(tensor.shape)}", kept(rows[(len(rows) - 1) % step :: step])
 
 
-def _shuffled(call: Call) -> Call | None:
+def shuffled(call: Call, seed: int = 0) -> Call | None:
     """Masks, positions and shapes stay as they are: they have few values, ascend, or are short."""
-    twin, draws, changed = clone(call), torch.Generator().manual_seed(0), False
+    twin, draws, changed = clone(call), torch.Generator().manual_seed(seed), False
     for _, tensor in tensors(twin):
         if not tensor.ndim or tensor.shape[-1] < _SHORTEST_SHUFFLE or 0 in tensor.stride() or tensor.is_complex():
             continue

@@ -26,6 +26,7 @@ from kernelgrove.profiling.model.expectation import (
     judge,
     wider_than,
     with_exact,
+    with_usual_errors,
     worst,
 )
 from kernelgrove.profiling.model.outputs import SHUFFLED, TIMED, Named, cases, group_of, observe, same
@@ -67,7 +68,13 @@ def make_reference(snapshot: str, device: Device, file: Path, shuffles: bool = T
 
     def with_exacts(on_card: bool) -> dict[str, Expectation]:
         wide, to_wide = _widened(workload, on_card)
-        return {c.name: with_exact(expected[c.name], partial(look, wide, clone(c.call, to_wide))) for c in inputs}
+
+        def exact(call: Call) -> Named:
+            return look(wide, clone(call, to_wide))
+
+        found = {case.name: with_exact(expected[case.name], partial(exact, case.call)) for case in inputs}
+        eager = partial(look, workload)
+        return {c.name: with_usual_errors(found[c.name], c.call, eager, exact) for c in inputs} if shuffles else found
 
     try:
         expected = with_exacts(device.is_gpu)

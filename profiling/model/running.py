@@ -28,9 +28,8 @@ from kernelgrove.profiling.observe import module_times
 from kernelgrove.profiling.timer import Sample
 
 _WARM_UPS = 3
-_WARM_UPS_OF_GRAPHS = (
-    7  # A capture is tried in the second call. If it fails, the parts take two more, and so do theirs.
-)
+_WARM_UPS_OF_GRAPHS = 7
+"""A capture is tried in the second call. If it fails, the parts take two more, and so do theirs."""
 _SLOW_MS = 2000
 _MOST_CALLS, _MOST_COPIES = 5000, 8
 _UNCOMPILED = ("eager", "graph")
