@@ -24,6 +24,9 @@ from kernelgrove.profiling.roofline import floor_ms, measure_device
 from kernelgrove.profiling.targets import choose_targets
 from kernelgrove.profiling.training import step_ms
 
+_WORD = re.compile(r"[A-Z][a-z]{1,2}[A-Z](?=[A-Z][a-z]|$)|[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*[a-z]?(?![a-z])|\d+")
+"""Of a class's name, such as ViT, MLP or Qwen3."""
+
 
 def trace(settings: Settings, folder: Path) -> Trace:
     path_before, modules_before = set(sys.path), set(sys.modules)
@@ -85,7 +88,7 @@ def _borrowed(model: torch.nn.Module, paths: list[str]) -> tuple[str, ...]:
 
 
 def _name(recorded: Recording, others: list[Target]) -> str:
-    words = re.findall(r"[A-Z]+\d*(?![a-z])|[A-Z]?[a-z]+\d*[a-z]?(?![a-z])|\d+", type(recorded.module).__name__)
+    words = _WORD.findall(type(recorded.module).__name__)
     name = "_".join(words).lower().lstrip("0123456789_") or "module"
     taken = {other.name for other in others}
     return next(n for n in (name, *(f"{name}_{i}" for i in range(2, len(taken) + 3))) if n not in taken)
