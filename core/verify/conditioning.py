@@ -1,21 +1,24 @@
 """Finds the rows in which a right result may still differ: near a tie in top-k, or in a saturated softmax."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from kernelgrove.core.verify.tolerance import Conditioning, floor, rows
+from kernelgrove.core.verify.tolerance import FEW_NUMBERS, MORE_DRAWS, Conditioning, floor, rows
 
 Jitter = Callable[[Tensor], None]
-"""Moves a high-precision tensor's values a little, in place."""
+"""Moves a tensor's values a little, in place."""
+Run = Callable[[Jitter], Mapping[str, Tensor]]
 
 # In floors. Scores deep in a layer carry several roundings, so a tie that far away can still be crossed.
 _AMPLITUDES = (2, 4, 4, 8, 8, 16)
 _BREAK = 0.25
+_MOST_MEDIANS = 6
 
 
-def measure(run: Callable[[Jitter], Mapping[str, Tensor]], dtype: torch.dtype) -> dict[str, Conditioning]:
+def measure(run: Run, dtype: torch.dtype) -> dict[str, Conditioning]:
     """`run` jitters a fresh copy of its inputs, and returns the high-precision reference's tensors for them.
 
     `dtype` is the precision that the real computation has.
@@ -37,10 +40,26 @@ def measure(run: Callable[[Jitter], Mapping[str, Tensor]], dtype: torch.dtype) -
     return {name: Conditioning(torch.stack(d).median(0).values, jumps[name]) for name, d in drifts.items() if d}
 
 
-def _jitter(seed: int, amplitude: float) -> Jitter:
+def usual_errors(eager: Run, exact: Run, results: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """For each of the `results` that has few numbers, eager's largest error in each row over several jittered runs."""
+    few = {name: t.shape for name, t in results.items() if t.is_floating_point() and 0 < t.numel() < FEW_NUMBERS}
+    errors: dict[str, list[Tensor]] = defaultdict(list)
+    for seed in range(MORE_DRAWS if few else 0):
+        narrow, wide = (run(_jitter(seed, max(_AMPLITUDES) * floor(dtype), dtype)) for run in (eager, exact))
+        for name, shape in few.items():
+            if all(name in side and side[name].shape == shape for side in (narrow, wide)):
+                errors[name].append((rows(narrow[name]) - rows(wide[name])).nan_to_num(0, 0, 0).norm(dim=1))
+    drawn = {name: torch.stack(each) for name, each in errors.items()}
+    # A draw that crossed a tie is no error of rounding.
+    return {name: each.amax(0).minimum(_MOST_MEDIANS * each.median(0).values) for name, each in drawn.items()}
+
+
+def _jitter(seed: int, amplitude: float, dtype: torch.dtype = torch.float64) -> Jitter:
+    """The moved values are rounded to `dtype`, so that a tensor of that precision gets the same ones."""
     random = torch.Generator().manual_seed(seed)
 
     def move(tensor: Tensor) -> None:
-        tensor.mul_(1 + amplitude * torch.randn(tensor.shape, generator=random).to(tensor))
+        factors = 1 + amplitude * torch.randn(tensor.shape, generator=random).to(tensor.device, torch.float64)
+        tensor.copy_((tensor.double() * factors).to(dtype))
 
     return move

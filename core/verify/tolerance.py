@@ -13,6 +13,8 @@ from kernelgrove.core.types import Verdict
 
 T = TypeVar("T")
 _FLOORS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
+FEW_NUMBERS, MORE_DRAWS = 32, 16
+"""In fewer numbers, such as two logits, eager's error is often far below its usual one. So it is drawn again."""
 _SHORTEST_ROW = 16
 _ENOUGH_DRAWS = 64
 _UNSTABLE_SHARE = 0.03
@@ -30,6 +32,8 @@ class Conditioning:
     """The norm of the largest break, as when top-k picks another entry."""
     are_rows_alike: bool = False
     """Then one tie can be in every row, so there is no limit on how many may jump."""
+    usual: Tensor | None = None
+    """For a tensor of few numbers, the norm of eager's error on other inputs."""
 
 
 def floor(dtype: torch.dtype) -> float:
@@ -119,6 +123,8 @@ def _compare_finite(
     count = like.numel() * (1 + like.is_complex())
     width = count // len(size)
     eager_error = _ratio(theirs.norm(), size.norm())
+    if conditioning and conditioning.usual is not None:
+        theirs, their_peaks = theirs.maximum(conditioning.usual), their_peaks.maximum(conditioning.usual)
     if conditioning:
         # Eager's error in a row is one draw. Its level, shared out by each row's sensitivity, is a steadier figure.
         gain = (theirs / conditioning.drift)[conditioning.drift > 0].nanmedian().nan_to_num(0).clamp(max=8)

@@ -30,7 +30,8 @@ def rule(actual: Path, expected: Path, conditioning: Path | None, trial: Trial, 
     except (SafetensorError, ValueError, KeyError, TypeError):
         return Verdict(False, "the process left a result that cannot be read"), False
     measured = Observation.load(conditioning, device).tensors if conditioning else {}
-    each = {name: Conditioning(pair[0], pair[1], trial.values in ("above", "below")) for name, pair in measured.items()}
+    are_alike = trial.values in ("above", "below")
+    each = {name: Conditioning(drift, jump, are_alike, usual) for name, (drift, jump, usual) in measured.items()}
     ruling = judge.judge(seen, Observation.load(expected, device), each)
     return ruling.verdict, ruling.may_be_unstable
 

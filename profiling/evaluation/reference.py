@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +62,12 @@ class Reference(Runner):
         found = (*(tensor for _, tensor in tensors(self.calls[trial.call])), *self.loaded.state.recorded.values())
         autocast = precision_of(found, getattr(self.calls[trial.call], "autocast", "")) or torch.float32
         coarsest = max((autocast, *(t.dtype for t in found if t.element_size() > 1)), key=floor)
-        measured = conditioning.measure(lambda jitter: self._run(trial, seen, precision, jitter), coarsest)
-        Observation({name: torch.stack([each.drift, each.jump]) for name, each in measured.items()}).save(file)
+        measured = conditioning.measure(partial(self._run, trial, seen, precision), coarsest)
+        # Behind a saturated activation, other inputs alone would be rounded just alike.
+        eager, exact = (partial(self._run, trial, seen, each, moves_weights=True) for each in (None, precision))
+        usual = conditioning.usual_errors(eager, exact, seen.tensors, coarsest)
+        parts = {name: [c.drift, c.jump, usual.get(name, torch.zeros_like(c.jump))] for name, c in measured.items()}
+        Observation({name: torch.stack(each) for name, each in parts.items()}).save(file)
 
     def _exact(self, trial: Trial, eager: Observation) -> tuple[torch.dtype | None, dict[str, Tensor]]:
         """In the highest precision that the code allows. With none, eager is its own truth."""
@@ -79,13 +84,19 @@ class Reference(Runner):
         return None, {}
 
     def _run(
-        self, trial: Trial, eager: Observation, precision: torch.dtype | None, jitter: conditioning.Jitter
+        self,
+        trial: Trial,
+        eager: Observation,
+        precision: torch.dtype | None,
+        jitter: conditioning.Jitter,
+        moves_weights: bool = False,
     ) -> dict[str, Tensor]:
         call = self.stage(trial)
         module, call = widen((self.loaded.module, call), precision) if precision else clone((self.loaded.module, call))
         inputs = self.inputs(trial.call)
         data = [t for (_, t), nature in zip(tensors(call), inputs.natures, strict=True) if nature.role == "data"]
-        for tensor in {id(t): t for t in data or module.parameters() if t.is_floating_point()}.values():
+        data += module.parameters() if moves_weights or not data else ()
+        for tensor in {id(t): t for t in data if t.is_floating_point()}.values():
             jitter(unexpanded(tensor))
         weights = {f"self.{name}": t for name, t in (*module.named_parameters(), *module.named_buffers())}
         is_stateful = any("`self." in name for name in eager.tensors)

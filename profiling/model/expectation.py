@@ -11,14 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from kernelgrove.core.recording import Call, tensors
 from kernelgrove.core.types import Verdict
-from kernelgrove.core.verify.tolerance import Conditioning, compare, floor, rows
+from kernelgrove.core.verify.tolerance import FEW_NUMBERS, MORE_DRAWS, Conditioning, compare, floor, rows
 from kernelgrove.profiling.model.outputs import Named, same, shuffled
 
 _CHOICES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "min", "multinomial", "sort", "topk"})
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 _MANY_ROWS = 32
 _FEWEST_DRAWS = 16
-_FEW_NUMBERS, _MORE_DRAWS = 32, 16
 
 
 @dataclass(frozen=True)
@@ -79,13 +78,13 @@ def with_exact(expectation: Expectation, run: Callable[[], Named]) -> Expectatio
 def with_usual_errors(
     expected: Expectation, call: Call, run_eager: Callable[[Call], Named], run_exact: Callable[[Call], Named]
 ) -> Expectation:
-    """In one or two logits, eager's error is often far below its usual one, and right kernels would be refused."""
+    """For tensors of few numbers, eager's error is drawn again on shuffled inputs, since tokens cannot be moved."""
     exact = expected.exact or {}
     floats = {name: tensor for name, tensor in expected.eager.items() if tensor.is_floating_point() and name in exact}
-    few = [name for name, tensor in floats.items() if 0 < tensor.numel() < _FEW_NUMBERS]
+    few = [name for name, tensor in floats.items() if 0 < tensor.numel() < FEW_NUMBERS]
     draws: list[Named] = []
     with suppress(*_MODEL_ERRORS):
-        while few and len(draws) < _MORE_DRAWS and (twin := shuffled(call, len(draws) + 1)):
+        while few and len(draws) < MORE_DRAWS and (twin := shuffled(call, len(draws) + 1)):
             narrow, wide = run_eager(twin), run_exact(twin)
             alike = [name for name in few if narrow[name].shape == wide[name].shape == exact[name].shape]
             draws.append({name: exact[name] + (narrow[name] - wide[name]).nan_to_num(0, 0, 0) for name in alike})

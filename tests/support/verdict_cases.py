@@ -75,6 +75,13 @@ PROBLEMS = {
         "*(torch.randn(s).bfloat16() / 4 for s in ((512, 64), (64, 32), (32, 128)))",
         "s = x @ w\n" + _ROUTE,
     ),
+    "one logit": Problem(
+        "x",
+        "torch.randn(1, 64).bfloat16()",
+        "return self.b(self.a(x.tanh() / 16).tanh())",
+        "self.a, self.b = nn.Linear(64, 256).bfloat16(), nn.Linear(256, 1).bfloat16()\n"
+        "self.b.bias.data = -self.b.weight.data @ self.a.bias.data.tanh()",
+    ),
     "dropout": Problem("x", "torch.randn(64, 256)", "return F.dropout(x.tanh(), 0.2, training=True)"),
     "sampling": Problem("x", "torch.randn(128, 16)", "return torch.multinomial(x.softmax(-1), 1)"),
     "counter": Problem(
@@ -99,6 +106,10 @@ _HALVES = "s = x[:, :32] @ w[:32] + x[:, 32:] @ w[32:]\n"
 _MERGED = "self.ab = nn.Parameter(torch.cat([nn.Linear(64, 32, bias=False).weight for _ in 'ab']))"
 
 RIGHT = {
+    "one logit, rounded elsewhere": (
+        "one logit",
+        "return self.b((x.tanh() @ (self.a.weight.T / 16) + self.a.bias).tanh())",
+    ),
     "sums in another order": ("row sums", "return x.view(256, 32, 32).sum(1).sum(-1, keepdim=True)"),
     "one total in another order": ("total", "return x.sum(0).cumsum(0)[-1].clone()"),
     "a norm in two passes": ("layer norm", _ONE_PASS.format(_TWO_PASS, 1e-5)),
@@ -136,6 +147,7 @@ RIGHT = {
     ),
 }
 WRONG = {
+    "one logit, a tenth too large": ("is off by", "one logit", "return self.b(self.a(x.tanh() / 16).tanh()) * 1.1"),
     "variance in one pass": ("far", "layer norm", _ONE_PASS.format("x.square().mean(-1, keepdim=True) - m * m", 1e-5)),
     "another epsilon": ("`result` is off", "layer norm", _ONE_PASS.format(_TWO_PASS, 1e-6)),
     "a narrow accumulator": ("`result` is off", "half sum", "return sum(x.view(64, 256, 8).sum(-1).unbind(1))"),
