@@ -114,7 +114,7 @@ class WholeCall(StandIn):
             patch.settle()
 
     def refresh(self) -> None:
-        self._parts = _Parts(self.module)
+        vars(self).pop("_parts", None)  # Made only for compiled code, since it keeps replaced modules alive.
 
     def remove(self) -> None:
         super().remove()
@@ -157,12 +157,9 @@ class Generate:
 
 def _large_parts(model: nn.Module) -> list[nn.Module]:
     """Not the items of a list, since a graph for each layer would keep each layer's memory."""
-    parts = [part for part in model.children() if len(list(part.modules())) >= _LARGE_PART]
-    return [
-        part
-        for part in parts
-        if type(part).forward is not nn.Module.forward and isinstance(vars(part).get("forward"), Patch | None)
-    ]
+    large = [part for part in model.children() if len(list(part.modules())) >= _LARGE_PART]
+    called = [part for part in large if getattr(type(part), "forward", None) not in (None, nn.Module.forward)]
+    return [part for part in called if isinstance(vars(part).get("forward"), Patch | None)]
 
 
 class _Parts:

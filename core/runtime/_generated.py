@@ -37,4 +37,4 @@ class Function:
 
     def build(self) -> Callable[..., Any]:
         exec("\n    ".join([*self._lines, "return None"]), self._values)
-        return self._values["guard"]
+        return self._values.pop("guard")  # In a cycle, it would keep replaced modules alive.

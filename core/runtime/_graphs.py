@@ -78,6 +78,7 @@ class Graphs:
                 self._graphs.clear()
                 self._kinds.clear()
                 self._mixed.clear()
+                self._watcher = lambda: True  # The old one would keep a replaced module alive.
             if reason is None:
                 kind = self._kinds[key] = self._kinds.pop(key, _Kind())
                 if len(self._kinds) > _MOST_KINDS:

@@ -106,6 +106,7 @@ class Patch(StandIn):
         with _reviewing:
             if not has_changed(self._watcher):
                 return
+            self._watcher = Patch._watcher  # The old one holds any replaced module, whose weights look like aliases.
             survey = Survey(self.module)
             survey.facts |= self._weights.own_layouts()
             blocked = "forward was replaced" if is_replaced(self.module, self.previous) else obstacle(survey.modules)

@@ -382,10 +382,7 @@ class Reading(nn.Module):
 
 
 def test_the_parts_of_a_call_that_cannot_be_captured_replay_with_their_kernels(on):
-    stack = models.stack().to(on.device)
-    fast = on.package(
-        [(samples.target("block", stack, ["blocks.0", "blocks.1"], [Call((on.randn(),))]), samples.BLOCK)]
-    )
+    fast, _, stack = twins(on)
     plain = Reading(Reading(stack)).to(on.device).eval()
     model = fast.apply(copy.deepcopy(plain))
     agree(model, plain, on.randn, calls=8)
@@ -404,3 +401,11 @@ def test_a_call_that_can_be_captured_is_one_graph_though_another_could_not(on):
     before = Counter(fast.stats(model)["whole_calls"])
     agree(lambda x: model(x, False), lambda x: plain(x, False), on.randn, calls=2)
     assert Counter(fast.stats(model)["whole_calls"]) - before == {"replayed": 2}
+
+
+def test_after_a_merged_layer_is_replaced_the_kernels_replay_again(on):
+    fast, model, plain = twins(on)
+    agree(model, plain, on.randn)
+    model.blocks[0].up = copy.deepcopy(plain.blocks[0].up)
+    agree(model, plain, on.randn, calls=4)
+    assert (fast.stats(model)["whole_calls"]["replayed"], fast.stats(model)["reasons"]) == (2, {})
