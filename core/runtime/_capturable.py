@@ -34,6 +34,8 @@ def capturable(tally: Tally, branches: bool = True) -> Iterator[None]:
 class _Rewriting(TorchFunctionMode):
     """Copies from the host, and branches: rotary embeddings for long texts branch on the largest position."""
 
+    allows_kernels = True
+
     def __init__(self, rehearsal: Rehearsal | None, branches: bool) -> None:
         super().__init__()
         self.rehearsal, self._branches = rehearsal, branches

@@ -1,4 +1,4 @@
-"""What rules out a kernel or a graph, whatever the arguments: gradients, autocast, tracing and hooks."""
+"""What rules out a kernel or a graph, whatever the arguments: gradients, autocast, tracing, modes and hooks."""
 
 import inspect
 import sys
@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _is_any_autocast_enabled, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+    is_grad_enabled,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import (
@@ -16,7 +23,9 @@ from torch.nn.modules.module import (
     _global_forward_hooks,
     _global_forward_pre_hooks,
 )
-from torch.utils._python_dispatch import _detect_infra_mode, is_in_torch_dispatch_mode
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _detect_infra_mode, _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
 from ._values import tensors_in
 
@@ -37,7 +46,16 @@ def unfit_context(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         return "autocast is on"
     if _global_forward_hooks or _global_forward_pre_hooks:
         return "a forward hook is registered for all modules"
-    return TRACED if is_traced() else None
+    return TRACED if is_traced() else None if is_dynamo_compiling() else _other_mode()
+
+
+def _other_mode() -> str | None:
+    """A mode may change or count operators, and would miss those that a kernel or a graph stands for."""
+    if _len_torch_function_stack() or _len_torch_dispatch_stack():
+        for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+            if not isinstance(mode, DeviceContext) and not getattr(mode, "allows_kernels", False):
+                return f"the mode {type(mode).__name__} is on"
+    return None
 
 
 def is_traced() -> bool:

@@ -17,6 +17,8 @@ _MOST_BYTES_HELD = 1 << 30
 
 
 class Poisoned(TorchFunctionMode):
+    allows_kernels = True
+
     def __init__(self) -> None:
         super().__init__()
         self._blocks: list[tuple[Tensor, list[int]]] = []

@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import save_model
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ANY_MODEL, TRANSFORMERS = [], []
 
@@ -93,6 +94,25 @@ def storages(model):
 def free_sizes_are_served(twins):
     for batch, length in ((2, 5), (1, 13), (5, 3), (7, 33)):
         twins.agree(twins.inputs(batch, length))
+
+
+@scenario(ANY_MODEL)
+def a_mode_sees_every_operator_and_a_default_device_is_none(twins):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result / 2 if function is torch.nn.functional.linear else result
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            return operator(*args, **kwargs or {})
+
+    with Halving():
+        twins.agree(because="Halving")
+    with Watching():
+        twins.agree(because="Watching")
+    with torch.device("cpu"):
+        twins.agree()
 
 
 @scenario(ANY_MODEL)

@@ -29,6 +29,8 @@ def _away(tensor):
 
 
 class _Operators(TorchDispatchMode):
+    allows_kernels = True
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         is_away = any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs)))
@@ -44,6 +46,8 @@ class _Operators(TorchDispatchMode):
 
 class _Literals(TorchFunctionMode):
     """On the meta device, these never reach an operator."""
+
+    allows_kernels = True
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}

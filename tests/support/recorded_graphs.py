@@ -12,6 +12,8 @@ from triton.runtime.jit import JITFunction
 class RecordedOperators(TorchDispatchMode):
     """Like a CUDA graph: no Python runs again, the same memory is read and written, and no value can be read."""
 
+    allows_kernels = True
+
     DEVICE = "cpu"
 
     def __init__(self, device):
