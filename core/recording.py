@@ -17,6 +17,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from kernelgrove.core.runtime._collecting import COLLECTOR
+
 T = TypeVar("T")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -110,7 +112,7 @@ class Pickler(cloudpickle.Pickler):
 
 def _new_collecting(kind: type, outputs: Any) -> object:
     """Transformers' constructor registers what a model can collect. Without that, its hidden states would be None."""
-    if library := sys.modules.get("transformers.utils.output_capturing"):
+    if library := sys.modules.get(COLLECTOR):
         dict.setdefault(library._CAN_RECORD_REGISTRY, str(kind), outputs)
     return object.__new__(kind)
 

@@ -1,8 +1,6 @@
 """What rules out a kernel or a graph, whatever the arguments: gradients, autocast, tracing, modes and hooks."""
 
-import inspect
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,12 +25,11 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _detect_infra_mode, _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
+from ._collecting import has_foreign
 from ._values import tensors_in
 
 NEEDS_GRADIENT = "a gradient may be needed: call the model under torch.no_grad() or torch.inference_mode()"
 TRACED = "the call is being traced or transformed"
-COLLECTED = "Transformers collects outputs from inside the module"
-_COLLECTOR = "transformers.utils.output_capturing"
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FUNCTIONAL)
 
 
@@ -46,7 +43,9 @@ def unfit_context(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         return "autocast is on"
     if _global_forward_hooks or _global_forward_pre_hooks:
         return "a forward hook is registered for all modules"
-    return TRACED if is_traced() else None if is_dynamo_compiling() else _other_mode()
+    if is_traced():
+        return TRACED
+    return None if is_dynamo_compiling() else _other_mode()
 
 
 def _other_mode() -> str | None:
@@ -113,29 +112,6 @@ def obstacle(modules: Mapping[str, nn.Module], allowed: tuple[type, ...] = ()) -
         if path and is_replaced(module, forward := vars(module).get("forward")) and not isinstance(forward, allowed):
             return f"{path}.forward was replaced"
     return None
-
-
-def has_foreign(hooks: Iterable[Mapping[int, Any]]) -> bool:
-    """Hooks other than those that Transformers leaves in a model, which do nothing unless their output is collected."""
-    return any(_output_of(hook) is None for table in hooks if table for hook in table.values())
-
-
-def hooked_outputs(modules: Mapping[str, nn.Module]) -> tuple[str, ...]:
-    """What Transformers could collect from the submodules, such as `attentions`."""
-    hooks = [hook for path, module in modules.items() if path for hook in module._forward_hooks.values()]
-    return tuple({*filter(None, map(_output_of, hooks))})
-
-
-def collected() -> Mapping[str, Any]:
-    """The outputs that a Transformers model around this call has been asked for."""
-    library = sys.modules.get(_COLLECTOR)
-    return (library and library._active_collector.get()) or {}
-
-
-def _output_of(hook: Any) -> str | None:
-    is_known = inspect.isfunction(hook) and hook.__module__ == _COLLECTOR and "_active_collector" in hook.__globals__
-    names = hook.__code__.co_freevars if is_known else ()
-    return hook.__closure__[names.index("key")].cell_contents if "key" in names else None
 
 
 def is_replaced(module: nn.Module, forward: Any) -> bool:

@@ -10,7 +10,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ._capturable import capturable
-from ._conditions import COLLECTED, collected, has_foreign, is_capturing, unfit_context
+from ._collecting import COLLECTED, collected, has_foreign
+from ._conditions import is_capturing, unfit_context
 from ._patch import Patch
 from ._runtime import stand_ins
 from ._stand_in import StandIn
@@ -60,8 +61,8 @@ class WholeCall(StandIn):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (self._is_part and self.tally.rehearsal is not None):
             return self.original(*args, **kwargs)
-        reason = unfit_context(self.module, args, kwargs, self._trains)
-        reason = "it is inside another CUDA graph" if is_capturing() else COLLECTED if collected() else reason
+        reason = COLLECTED if collected() else unfit_context(self.module, args, kwargs, self._trains)
+        reason = "it is inside another CUDA graph" if is_capturing() else reason
         if reason:
             self.tally.whole_calls[reason] += 1
             return self.original(*args, **kwargs)

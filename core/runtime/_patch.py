@@ -8,18 +8,8 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._conditions import (
-    COLLECTED,
-    TRACED,
-    collected,
-    hooked_outputs,
-    is_capturing,
-    is_replaced,
-    is_traced,
-    obstacle,
-    other_step,
-    unfit_context,
-)
+from ._collecting import COLLECTED, collected, hooked_outputs
+from ._conditions import TRACED, is_capturing, is_replaced, is_traced, obstacle, other_step, unfit_context
 from ._facts import Survey, difference
 from ._stand_in import StandIn
 from ._tally import Tally

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgrove.core.recording import Call, Recording, clone
 from kernelgrove.core.runtime._capturable import scripts_as_python
-from kernelgrove.core.runtime._conditions import has_foreign
+from kernelgrove.core.runtime._collecting import has_foreign
 from kernelgrove.core.runtime._facts import BOOKKEEPING
 from kernelgrove.core.tape.graph import Scope, Tape, Untapeable, is_tensor, notes, value
 from kernelgrove.core.tape.held import all_held, bind_held_tensors, guard_held_tensors, guard_what_objects_held
