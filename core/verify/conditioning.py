@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from kernelgrove.core.verify.tolerance import FEW_NUMBERS, MORE_DRAWS, Conditioning, floor, rows
+from kernelgrove.core.verify.tolerance import MORE_DRAWS, Conditioning, floor, is_few, rows
 
 Jitter = Callable[[Tensor], None]
 """Moves a tensor's values a little, in place."""
@@ -42,7 +42,7 @@ def measure(run: Run, dtype: torch.dtype) -> dict[str, Conditioning]:
 
 def usual_errors(eager: Run, exact: Run, results: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """For each of the `results` that has few numbers, eager's largest error in each row over several jittered runs."""
-    few = {name: t.shape for name, t in results.items() if t.is_floating_point() and 0 < t.numel() < FEW_NUMBERS}
+    few = {name: tensor.shape for name, tensor in results.items() if is_few(tensor)}
     errors: dict[str, list[Tensor]] = defaultdict(list)
     for seed in range(MORE_DRAWS if few else 0):
         narrow, wide = (run(_jitter(seed, max(_AMPLITUDES) * floor(dtype), dtype)) for run in (eager, exact))

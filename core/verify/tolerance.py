@@ -13,8 +13,7 @@ from kernelgrove.core.types import Verdict
 
 T = TypeVar("T")
 _FLOORS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 4e-3}
-FEW_NUMBERS, MORE_DRAWS = 32, 16
-"""In fewer numbers, such as two logits, eager's error is often far below its usual one. So it is drawn again."""
+_FEW_NUMBERS, MORE_DRAWS = 32, 16
 _SHORTEST_ROW = 16
 _ENOUGH_DRAWS = 64
 _UNSTABLE_SHARE = 0.03
@@ -41,6 +40,11 @@ def floor(dtype: torch.dtype) -> float:
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0
     return _FLOORS.get(dtype.to_real(), torch.finfo(dtype).eps / 2)
+
+
+def is_few(tensor: Tensor) -> bool:
+    """In so few numbers, such as two logits, eager's error is often far below its usual one. So it is drawn again."""
+    return tensor.is_floating_point() and 0 < tensor.numel() < _FEW_NUMBERS
 
 
 def widen(value: T, dtype: torch.dtype = torch.float64) -> T:

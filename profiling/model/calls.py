@@ -20,15 +20,7 @@ from kernelgrove.core.recording import Call, clone
 from kernelgrove.core.types import Device, Verdict
 from kernelgrove.core.verify.tolerance import widen
 from kernelgrove.core.workload import Workload
-from kernelgrove.profiling.model.expectation import (
-    Expectation,
-    expect,
-    judge,
-    wider_than,
-    with_exact,
-    with_usual_errors,
-    worst,
-)
+from kernelgrove.profiling.model.expectation import Expectation, expect, judge, wider_than, with_exact, worst
 from kernelgrove.profiling.model.outputs import Named, cases, group_of, held, kept, observe, returned, watch_changes
 from kernelgrove.profiling.model.stock import open_workload
 
@@ -96,7 +88,7 @@ def _expect(module: nn.Module, call: Call) -> Expectation:
     def exact(call: Call) -> Named:
         return run(*widen((module, call), wider_than((module, call))), 0)
 
-    return with_usual_errors(with_exact(expect(partial(eager, call)), partial(exact, call)), call, eager, exact)
+    return with_exact(expect(partial(eager, call)), call, exact, eager)
 
 
 def _follow(workload: Workload, case: str, paths: Sequence[str], own_loop: bool, start: Start) -> None:

@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from kernelgrove.core.recording import Call, tensors
 from kernelgrove.core.types import Verdict
-from kernelgrove.core.verify.tolerance import FEW_NUMBERS, MORE_DRAWS, Conditioning, compare, floor, rows
+from kernelgrove.core.verify.tolerance import MORE_DRAWS, Conditioning, compare, floor, is_few, rows
 from kernelgrove.profiling.model.outputs import Named, same, shuffled
 
+Run = Callable[[Call], Named]
 _CHOICES = frozenset({"argmax", "argmin", "argsort", "kthvalue", "max", "min", "multinomial", "sort", "topk"})
 _MODEL_ERRORS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
 _MANY_ROWS = 32
@@ -66,22 +67,21 @@ def expect(run: Callable[[int], Named], counts: Callable[[], bool] = lambda: Tru
     return Expectation(eager, redrawn, frozenset(chosen if choices.seen else ()))
 
 
-def with_exact(expectation: Expectation, run: Callable[[], Named]) -> Expectation:
+def with_exact(expectation: Expectation, call: Call, run_exact: Run, run_eager: Run | None) -> Expectation:
+    """Without `run_eager`, no shuffled input is tried."""
     try:
-        return replace(expectation, exact=run())
+        exact = run_exact(call)
     except torch.OutOfMemoryError:  # Against eager alone, right kernels would be refused for eager's own error.
         raise
     except _MODEL_ERRORS:  # The code insists on its own dtype.
         return expectation
+    unluckier = _unluckier(expectation.eager, exact, call, run_exact, run_eager) if run_eager else ()
+    return replace(expectation, exact=exact, unluckier=unluckier)
 
 
-def with_usual_errors(
-    expected: Expectation, call: Call, run_eager: Callable[[Call], Named], run_exact: Callable[[Call], Named]
-) -> Expectation:
+def _unluckier(eager: Named, exact: Named, call: Call, run_exact: Run, run_eager: Run) -> tuple[Named, ...]:
     """For tensors of few numbers, eager's error is drawn again on shuffled inputs, since tokens cannot be moved."""
-    exact = expected.exact or {}
-    floats = {name: tensor for name, tensor in expected.eager.items() if tensor.is_floating_point() and name in exact}
-    few = [name for name, tensor in floats.items() if 0 < tensor.numel() < FEW_NUMBERS]
+    few = [name for name, tensor in eager.items() if is_few(tensor) and name in exact]
     draws: list[Named] = []
     with suppress(*_MODEL_ERRORS):
         while few and len(draws) < MORE_DRAWS and (twin := shuffled(call, len(draws) + 1)):
@@ -89,10 +89,10 @@ def with_usual_errors(
             alike = [name for name in few if narrow[name].shape == wide[name].shape == exact[name].shape]
             draws.append({name: exact[name] + (narrow[name] - wide[name]).nan_to_num(0, 0, 0) for name in alike})
             # Far below the floor, as in float32, the errors make no difference.
-            errors = [distance(draw[name], exact[name]) / floor(floats[name].dtype) for draw in draws for name in draw]
+            errors = [distance(draw[name], exact[name]) / floor(eager[name].dtype) for draw in draws for name in draw]
             if len(draws) > 1 and max(errors, default=0) < 0.1:
                 break
-    return replace(expected, unluckier=tuple(draws))
+    return tuple(draws)
 
 
 def wider_than(value: Any) -> torch.dtype:

@@ -26,7 +26,6 @@ from kernelgrove.profiling.model.expectation import (
     judge,
     wider_than,
     with_exact,
-    with_usual_errors,
     worst,
 )
 from kernelgrove.profiling.model.outputs import SHUFFLED, TIMED, Named, cases, group_of, observe, same
@@ -72,9 +71,8 @@ def make_reference(snapshot: str, device: Device, file: Path, shuffles: bool = T
         def exact(call: Call) -> Named:
             return look(wide, clone(call, to_wide))
 
-        found = {case.name: with_exact(expected[case.name], partial(exact, case.call)) for case in inputs}
-        eager = partial(look, workload)
-        return {c.name: with_usual_errors(found[c.name], c.call, eager, exact) for c in inputs} if shuffles else found
+        eager = partial(look, workload) if shuffles else None
+        return {case.name: with_exact(expected[case.name], case.call, exact, eager) for case in inputs}
 
     try:
         expected = with_exacts(device.is_gpu)
