@@ -76,7 +76,8 @@ def test_a_live_update_keeps_the_edit_being_read_and_the_text_being_typed(tab, s
     tab.get_by_role("combobox", name="Waiting").click()
     tab.get_by_role("option", name="second").click()
     expect(tab.get_by_role("heading", name="second")).to_be_visible()
-    tab.get_by_label("Reason for rejecting").click()
+    # For a moment the first edit's field is on the page too.
+    tab.locator(f".st-key-why-not-{second.id}").get_by_label("Reason for rejecting").click()
     tab.keyboard.type("too ")
     going.add(going.root, "third")
     store.decide(going.root.id, "hint", "someone", "A first decision adds a table to the page.")
